@@ -4,8 +4,10 @@ import importlib
 from typing import Any
 
 from jaxrisk import laws, losses, penalties, solvers
-from jaxrisk.parts.predictors import Linear, member, stack
+from jaxrisk.parts.ensembles import member, stack
+from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import RiskWarning, Status
+from jaxrisk.tasks.ensemble_risks import empirical_risks
 from jaxrisk.tasks.fitting.batch import bootstrap_weights, fit_batch
 from jaxrisk.tasks.fitting.linear import fit_linear
 from jaxrisk.tasks.fitting.path import Path, fit_path
@@ -31,7 +33,7 @@ from jaxrisk.tasks.population.risks import (
     excess_risk,
     population_risk,
 )
-from jaxrisk.tasks.risk import empirical_risk, empirical_risks, predict, row_losses
+from jaxrisk.tasks.risk import empirical_risk, predict, row_losses
 from jaxrisk.tasks.selection import RuleCheck, Selection, check_rule, is_minimizer, select, select_index
 from jaxrisk.tasks.sharding import shard_rows
 from jaxrisk.tasks.training.actions import risk

@@ -1,4 +1,4 @@
-"""Penalties on coefficients, and the one form that every sum of them has."""
+"""Penalties on coefficients, and which of a predictor's arrays they cover."""
 
 import abc
 from collections.abc import Callable
@@ -13,72 +13,8 @@ from jaxtyping import Array
 from jaxrisk.parts.precision import float_dtype, has_float64, widened
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.readable import Readable
-from jaxrisk.parts.settings import Setting, is_nonnegative, setting
-
-
-class Separable(eqx.Module):
-    """Σⱼ l1ⱼ|θⱼ| + l2ⱼθⱼ², subject to lowerⱼ ≤ θⱼ ≤ upperⱼ. Each array has the shape of θ.
-
-    Which terms a user wrote is static, so that solvers compile only what they need.
-    """
-
-    l1: Array
-    l2: Array
-    lower: Array
-    upper: Array
-    valid: Array
-    kinds: frozenset = eqx.field(static=True)
-
-    @property
-    def kinked(self) -> bool:
-        """Whether there is an `L1` or a `Box`."""
-        return bool(self.kinds & {"l1", "lower"})
-
-    def smooth(self, params: Array) -> Array:
-        """The L2 part."""
-        return (self.l2 * params * params).sum()
-
-    def sharp(self, params: Array) -> Any:
-        """The L1 part."""
-        return (self.l1 * jnp.abs(params)).sum() if "l1" in self.kinds else 0.0
-
-    def project(self, params: Array) -> Array:
-        """The nearest point in the box."""
-        return jnp.clip(params, self.lower, self.upper) if "lower" in self.kinds else params
-
-    def prox(self, params: Array, step: Any) -> Array:
-        """The minimizer over θ in the box of ‖θ − params‖² / (2 step) + the L1 part."""
-        if "l1" in self.kinds:
-            params = params - jnp.clip(params, -step * self.l1, step * self.l1)
-        return self.project(params)
-
-    def least_subgradient(self, params: Array, gradient: Array) -> Array:
-        """The shortest subgradient of the L1 part, the box and a function with this `gradient`."""
-        if not self.kinked:
-            return gradient
-        rising = gradient + jnp.where(params >= 0, self.l1, -self.l1)
-        falling = gradient + jnp.where(params > 0, self.l1, -self.l1)
-        upward = jnp.where(params < self.upper, jnp.minimum(rising, 0), 0)
-        return upward + jnp.where(params > self.lower, jnp.maximum(falling, 0), 0)
-
-    def face(self, params: Array, subgradient: Array) -> tuple[Array, Array]:
-        """The interval without a kink in which each coordinate lies, or which it enters as it descends."""
-        side = jnp.where(self.l1 > 0, jnp.where(params == 0, -subgradient, params), 0)
-        lower = jnp.where(side > 0, jnp.maximum(self.lower, 0), self.lower)
-        return lower, jnp.where(side < 0, jnp.minimum(self.upper, 0), self.upper)
-
-    def at_kink(self, params: Array) -> Array:
-        """Which coordinates are on a bound, or at 0 under L1."""
-        return (params <= self.lower) | (params >= self.upper) | (params == 0) & (self.l1 > 0)
-
-    def sharp_change(self, params: Array, moved: Array) -> Any:
-        """sharp(moved) − sharp(params), without cancellation."""
-        return (self.l1 * (jnp.abs(moved) - jnp.abs(params))).sum() if "l1" in self.kinds else 0.0
-
-    def map(self, function: Callable[[Array], Array]) -> "Separable":
-        """The penalty with its coordinates rearranged by `function`."""
-        arrays = (function(a) for a in (self.l1, self.l2, self.lower, self.upper))
-        return Separable(*arrays, self.valid, self.kinds)  # type: ignore[call-arg,arg-type]
+from jaxrisk.parts.separable import Separable
+from jaxrisk.parts.settings import Setting, is_known, is_nonnegative, setting
 
 
 class Penalty(Readable):
@@ -222,8 +158,7 @@ class Box(Penalty):
         )
         if self.lower.ndim and self.upper.ndim and self.lower.shape != self.upper.shape:
             raise ValueError(f"lower has {len(self.lower)} entries, but upper has {len(self.upper)}.")
-        traced = any(isinstance(bound, jax.core.Tracer) for bound in (self.lower, self.upper))
-        if not traced and np.any(np.asarray(self.lower) > np.asarray(self.upper)):
+        if is_known(self.lower, self.upper) and np.any(np.asarray(self.lower) > np.asarray(self.upper)):
             raise ValueError(f"The box is empty: lower ({lower}) is above upper ({upper}).")
 
     def terms(self) -> list[tuple[str, Any]]:

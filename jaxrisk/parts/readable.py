@@ -40,7 +40,7 @@ def _call_like(name: str, arguments: dict) -> str:
     return f"{name}(\n" + textwrap.indent(",\n".join(parts), "  ") + "\n)"
 
 
-def is_known(value: Any) -> bool:
+def is_readable(value: Any) -> bool:
     """Whether `value` is an array of real numbers that this process can read."""
     if isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer) or value.is_deleted() or not value.is_fully_addressable:
@@ -56,9 +56,9 @@ def brief(value: Any) -> str:
     if isinstance(value, tuple | list):
         items = [brief(item) for item in value[:_MOST_SHOWN]] + ["..."] * (len(value) > _MOST_SHOWN)
         return f"({', '.join(items)})"
-    if is_known(value) and value.size <= _MOST_SHOWN:
+    if is_readable(value) and value.size <= _MOST_SHOWN:
         return _spelled(np.asarray(value).tolist())
-    if is_known(value):
+    if is_readable(value):
         low, high = (f"{float(end(np.asarray(value))):.4g}" for end in (np.min, np.max))
         span = "some NaN" if low == "nan" else f"all {low}" if low == high else f"{low} to {high}"
         return f"<{'x'.join(map(str, value.shape))} values: {span}>"
@@ -74,7 +74,7 @@ def _spelled(value: Any) -> str:
 
 
 def _statuses(status: Any) -> str:
-    if not (is_known(status) or isinstance(status, int)) or not np.isin(status, list(Status)).all():
+    if not (is_readable(status) or isinstance(status, int)) or not np.isin(status, list(Status)).all():
         return brief(status)
     codes, counts = np.unique(np.asarray(status), return_counts=True)
     found = [Status(int(code)) for code in codes]

@@ -1,10 +1,12 @@
-"""Numeric settings of losses and penalties, such as τ and strengths."""
+"""Checked settings: numbers such as τ and strengths, counts, and random keys."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 Setting = Any
 """A float64 NumPy array, or a JAX array if the user gave one. Either is a leaf that `jit` traces."""
@@ -21,7 +23,7 @@ def setting(
             raise TypeError(f"{name} must be {expected}, but is {value!r}.") from error
     if value.ndim not in ranks:
         raise ValueError(f"{name} must be {expected}, but has shape {value.shape}.")
-    if not isinstance(value, jax.core.Tracer) and not np.all(accepts(np.asarray(value))):
+    if is_known(value) and not np.all(accepts(np.asarray(value))):
         raise ValueError(f"{name} must be {expected}, but is {value}.")
     return value
 
@@ -29,3 +31,32 @@ def setting(
 def is_nonnegative(value: Any) -> Any:
     """Elementwise 0 ≤ value < +∞, for NumPy and JAX arrays."""
     return (value >= 0) & (value < np.inf)
+
+
+def is_known(*values: Any) -> bool:
+    """Whether no array in `values` is traced."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def read_key(key: Any) -> Array:
+    """One typed key."""
+    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    if (
+        not isinstance(key, jax.Array)
+        or key.ndim
+        or not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    ):
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but is {key!r}.")
+    return key
+
+
+def read_count(count: Any, name: str, least: int = 1) -> int:
+    """A whole number that sets a shape. It may be written as 1e6."""
+    try:
+        count = int(count) if isinstance(count, float) and count.is_integer() else operator.index(count)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a whole number that is not traced, but is {count!r}.") from error
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, but is {count}.")
+    return count

@@ -14,8 +14,9 @@ from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array
 
 from jaxrisk.parts.control import any_lane
+from jaxrisk.parts.ensembles import member_count
 from jaxrisk.parts.precision import float_dtype, is_bare, matmul
-from jaxrisk.parts.predictors import Linear, itself, member_count
+from jaxrisk.parts.predictors import Linear, itself
 from jaxrisk.passes.blocks import first_kept, map_blocks, row_bytes, row_count, sum_blocks
 from jaxrisk.passes.labels import label_marks
 from jaxrisk.passes.rows import Summary, among_finite, replace_removed, tile_losses, weigh

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import Loss
-from jaxrisk.parts.penalties import Separable, leaf_penalties
+from jaxrisk.parts.penalties import leaf_penalties
+from jaxrisk.parts.separable import Separable
 from jaxrisk.passes import scoring, shuffle
 from jaxrisk.passes.blocks import row_count
 from jaxrisk.passes.labels import has_nan, label_marks, labels_valid

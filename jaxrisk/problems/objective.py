@@ -17,8 +17,9 @@ from jaxtyping import Array
 
 from jaxrisk.parts.arrays import as_array, narrowable
 from jaxrisk.parts.matrices import epsilon, inner
-from jaxrisk.parts.penalties import Separable, separable
+from jaxrisk.parts.penalties import separable
 from jaxrisk.parts.precision import float_dtype, is_bare
+from jaxrisk.parts.separable import Separable
 from jaxrisk.problems.linear import Point
 
 # The rounding error of an objective of which nothing is known, in units of ε times its size.

@@ -11,14 +11,15 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.arrays import as_array
+from jaxrisk.parts.ensembles import Chosen, member
 from jaxrisk.parts.meshes import on_any_mesh, on_host
 from jaxrisk.parts.precision import float_dtype, has_float64, is_bare, widened
-from jaxrisk.parts.predictors import Chosen, member
 from jaxrisk.parts.readable import Readable
 from jaxrisk.parts.settings import is_nonnegative, setting
 from jaxrisk.parts.status import Status
 from jaxrisk.tasks.boundary.report import warn
-from jaxrisk.tasks.risk import empirical_risk, empirical_risks
+from jaxrisk.tasks.ensemble_risks import empirical_risks
+from jaxrisk.tasks.risk import empirical_risk
 
 
 class Selection(Readable):

@@ -2,7 +2,6 @@
 
 import abc
 import math
-import operator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,6 +13,7 @@ from jaxtyping import Array
 from jaxrisk.parts.arrays import as_array
 from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.precision import has_float64, is_bare, widened
+from jaxrisk.parts.settings import read_count, read_key
 
 NODES = 1 << 18
 """How many nodes a quadrature rule may have. Scoring that many takes a few milliseconds."""
@@ -134,26 +134,6 @@ def read_law(law: Any, name: str = "law") -> Law:
     return law
 
 
-def read_key(key: Any) -> Array:
-    """One typed key."""
-    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
-        return jax.random.wrap_key_data(key)
-    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim):
-        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r}.")
-    return key
-
-
-def read_count(count: Any, name: str, least: int = 1) -> int:
-    """A whole number that sets a shape. It may be written as 1e6."""
-    try:
-        count = int(count) if isinstance(count, float) and count.is_integer() else operator.index(count)
-    except TypeError as error:
-        raise TypeError(f"{name} must be a whole number that is not traced, but is {count!r}.") from error
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, but is {count}.")
-    return count
-
-
 def read_arrays(value: Any, name: str) -> Any:
     """An array, or a pytree of arrays. Lists and tuples count as arrays."""
     return jax.tree.map(
@@ -165,11 +145,6 @@ def read_parameter(value: Any, name: str) -> Any:
     """A JAX array as it is, and host numbers as a copy in float64, so that no digit is lost early."""
     array = as_array(value, name)
     return array if isinstance(array, jax.Array) else np.array(array, np.float64)
-
-
-def is_known(*values: Any) -> bool:
-    """Whether no array in `values` is traced."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def floats(value: Any) -> Array:

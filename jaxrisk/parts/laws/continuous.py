@@ -12,10 +12,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.arrays import narrowable
-from jaxrisk.parts.laws.base import Extent, Law, floats, is_known, read_parameter, unless_invalid
+from jaxrisk.parts.laws.base import Extent, Law, floats, read_parameter, unless_invalid
 from jaxrisk.parts.laws.quadrature import normal_rule, product_rule, uniform_rule
 from jaxrisk.parts.matrices import add_diagonal, cholesky, epsilon, equilibrated
 from jaxrisk.parts.precision import matmul
+from jaxrisk.parts.settings import is_known
 
 # An eigenvalue of a correlation matrix below this many ε √d is rounding.
 _DEFINITE = 2

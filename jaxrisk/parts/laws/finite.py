@@ -12,9 +12,10 @@ from jaxtyping import Array
 
 from jaxrisk.parts.arrays import narrowable
 from jaxrisk.parts.control import compiled_light
-from jaxrisk.parts.laws.base import Extent, Law, floats, is_known, read_arrays, read_parameter, unless_invalid
+from jaxrisk.parts.laws.base import Extent, Law, floats, read_arrays, read_parameter, unless_invalid
 from jaxrisk.parts.laws.groups import Groups, like
 from jaxrisk.parts.precision import is_bare
+from jaxrisk.parts.settings import is_known
 
 # Probabilities that were computed in float32 sum to 1 this nearly. They are then normalized.
 _SUM_TOLERANCE = 1e-5

@@ -14,6 +14,7 @@ from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.losses.softmax import Softmax
 from jaxrisk.parts.meshes import on_any_mesh, on_host
 from jaxrisk.parts.precision import float_dtype, is_bare, matmul
+from jaxrisk.parts.settings import is_known, read_count, read_key
 from jaxrisk.problems.building import Data
 from jaxrisk.tasks.boundary.sample import Sample, narrowed, narrowed_weights, read_rows
 from jaxrisk.tasks.fitting import solving
@@ -51,9 +52,7 @@ def _together(members: Members) -> Fit | None:
 def _fit_batch(loss: Any, first: Sample, options: Options, varying: dict) -> Fit:
     if isinstance(loss, Softmax) and loss.classes is None:
         labels, weights = varying.get("y", first.y[None]), varying.get("weights", first.weights)
-        if not any(isinstance(a, jax.core.Tracer) for a in (labels, weights)) and first.y.size == len(
-            first.y
-        ):
+        if is_known(labels, weights) and first.y.size == len(first.y):
             kept = True if weights is None else on_host(weights) > 0
             loss = loss.with_classes(
                 loss.action_shape(np.where(kept, on_host(labels).reshape(len(labels), -1), 0).ravel())[0]
@@ -131,6 +130,4 @@ def bootstrap_weights(key: Any, n: int, replicates: int) -> Array:
     >>> bootstrap_weights(jax.random.key(0), 5, 2).sum(axis=1).tolist()
     [5.0, 5.0]
     """
-    if min(operator.index(n), operator.index(replicates)) < 1:
-        raise ValueError(f"n and replicates must be at least 1, but are {n} and {replicates}.")
-    return _counts(key, int(n), int(replicates))
+    return _counts(read_key(key), read_count(n, "n"), read_count(replicates, "replicates"))

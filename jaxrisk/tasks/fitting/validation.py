@@ -15,18 +15,19 @@ from jaxrisk.parts.meshes import on_host
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.readable import Readable
+from jaxrisk.parts.settings import is_known, read_key
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.storage.sharded import shard_count
 from jaxrisk.problems.building import Data
 from jaxrisk.problems.optimality import held
 from jaxrisk.tasks.boundary.sample import Sample, host_kept, read_per_row
+from jaxrisk.tasks.ensemble_risks import empirical_risks
 from jaxrisk.tasks.fitting.members import Members, as_start, can_share, side_by_side, solve_members
 from jaxrisk.tasks.fitting.path import read_scales, scaled_penalty, solve_path
 from jaxrisk.tasks.fitting.report import report_members, trimmed
 from jaxrisk.tasks.fitting.request import Options, check_metric, enter, read_job
 from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.fitting.solving import Job
-from jaxrisk.tasks.risk import empirical_risks
 from jaxrisk.tasks.selection import select_index
 
 
@@ -60,7 +61,7 @@ def _dealt(count: int, rows: int, classes: Any, kept: Any, key: Any) -> Any:
     """Rows go to the folds in turn, class by class, in their own order or in one that `key` draws."""
     order = np.arange(rows) if key is None else jax.random.bits(key, (rows,), jnp.uint32)
     keys = [part for part in (order, classes, None if kept is None else ~kept) if part is not None]
-    if any(isinstance(part, jax.core.Tracer) for part in keys):
+    if not is_known(keys):
         return jnp.zeros(rows, int).at[jnp.lexsort(keys)].set(jnp.arange(rows) % count)
     folds = np.empty(rows, np.int32)
     folds[np.lexsort([on_host(part) for part in keys])] = np.arange(rows) % count
@@ -186,7 +187,7 @@ def _cross_validate(
     path = solve_path(job, scales)
     if is_bare() and (np.asarray(path.status) == Status.INVALID).any():
         report_members(path, lambda _: (data, sample), job.limits.tol, lambda _: "the fit on all rows")
-    if not any(isinstance(part, jax.core.Tracer) for part in (folds, data.y, data.weights)):
+    if is_known(folds, data.y, data.weights):
         _check_folds(folds, count, data)
     fits = _fold_fits(job._replace(history=None), scales, folds, count, path)
     risks = _held_out_risks(fits.predictor, loss if metric is None else metric, sample, data, folds, count)
@@ -243,7 +244,6 @@ def cross_validate(
     (0.1, (5, 2))
     """
     check_metric(metric)
-    if key is not None and not hasattr(key, "dtype"):
-        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), but is {key!r}.")
+    key = None if key is None else read_key(key)
     given = Options.of(options)._replace(penalty=penalty)
     return enter(_cross_validate, loss, x, y, weights, given, scales, folds, metric, key)

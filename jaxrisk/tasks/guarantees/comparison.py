@@ -8,14 +8,15 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled_light
+from jaxrisk.parts.ensembles import member, member_count
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import has_float64, widened
-from jaxrisk.parts.predictors import member, member_count
+from jaxrisk.tasks.ensemble_risks import term_means
 from jaxrisk.tasks.guarantees.binomial import binomial_end
 from jaxrisk.tasks.guarantees.methods import Bernstein, Binomial, Chebyshev, Method, rounding, whole
 from jaxrisk.tasks.guarantees.request import Request, read_request
 from jaxrisk.tasks.guarantees.risks import checked_means, kept_count, raise_for_losses, read_for
-from jaxrisk.tasks.risk import row_losses, term_means
+from jaxrisk.tasks.risk import row_losses
 from jaxrisk.tasks.selection import on_member, select_index
 
 

@@ -16,17 +16,18 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled_light
+from jaxrisk.parts.ensembles import member_count
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import has_float64, is_bare, widened
-from jaxrisk.parts.predictors import member_count
+from jaxrisk.parts.settings import read_key
 from jaxrisk.passes.blocks import row_count
 from jaxrisk.passes.storage.gather import gathered, gathered_bytes
 from jaxrisk.passes.tiles import tile_bytes
 from jaxrisk.tasks.boundary.sample import Sample, narrowed
+from jaxrisk.tasks.ensemble_risks import as_result
 from jaxrisk.tasks.guarantees.request import Request, is_bounded, read_request
 from jaxrisk.tasks.guarantees.risks import checked_means, is_linear, kept_count, raise_for_losses, read_for
 from jaxrisk.tasks.guarantees.subsets import Subsets
-from jaxrisk.tasks.risk import as_result
 from jaxrisk.tasks.selection import Selection, read_eta, selected
 
 # A round draws one row for every so many. Both rounds together cost a tenth of scoring in full.
@@ -141,9 +142,7 @@ def race(
     >>> int(result.index), result.partial.tolist()
     (2, [True, False, False])
     """
-    sample, eta = read_for(ensemble, loss, x, y, weights), read_eta(eta)
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), but is {key!r}.")
+    sample, eta, key = read_for(ensemble, loss, x, y, weights), read_eta(eta), read_key(key)
     if not is_bounded(loss, support):
         raise ValueError(
             "race needs a bounded loss, since one unseen row could otherwise change any risk. Pass "

@@ -13,7 +13,7 @@ from jaxrisk.parts.losses.base import Loss
 from jaxrisk.parts.losses.scores import ZeroOne
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.readable import Readable
-from jaxrisk.parts.settings import is_nonnegative, setting
+from jaxrisk.parts.settings import is_known, is_nonnegative, setting
 from jaxrisk.tasks.guarantees.methods import (
     METHODS,
     Binomial,
@@ -93,11 +93,7 @@ def _read_alpha(alpha: Any) -> Any:
     """`alpha`, checked; NaN if it is traced and out of range."""
     expected = "the probability of failure, strictly between 0 and 1 (0.05 for 95% confidence)"
     alpha = setting(alpha, "alpha", _is_probability, expected)
-    return jnp.where(_is_probability(alpha), alpha, jnp.nan) if _is_traced(alpha) else alpha
-
-
-def _is_traced(*values: Any) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
+    return alpha if is_known(alpha) else jnp.where(_is_probability(alpha), alpha, jnp.nan)
 
 
 def _read_support(loss: Any, support: Any) -> tuple[Any, Any]:
@@ -109,14 +105,14 @@ def _read_support(loss: Any, support: Any) -> tuple[Any, Any]:
     except (TypeError, ValueError) as error:
         raise ValueError(f"support must be {expected}, but is {support!r}.") from error
     low, high = (setting(end, "support", lambda a: a == a, expected) for end in (low, high))
-    if not _is_traced(low, high) and np.asarray(low) > np.asarray(high):
+    if is_known(low, high) and np.asarray(low) > np.asarray(high):
         raise ValueError(f"support must be {expected}, but is ({low}, {high}).")
     return low, high
 
 
 def is_bounded(loss: Any, support: Any) -> bool:
     """Whether `support`, or else the loss's range, is finite. A traced end is taken to be."""
-    return all(_is_traced(end) or np.isfinite(end) for end in _read_support(loss, support))
+    return all(not is_known(end) or np.isfinite(end) for end in _read_support(loss, support))
 
 
 def _default(indicator: bool, bounded: bool, variance: Any, subject: str) -> str:
@@ -170,7 +166,7 @@ def read_request(
     if kind is Markov and side != "lower":
         raise ValueError("method='markov' gives only a lower bound: pass side='lower'.")
     if kind in (Markov, Binomial):
-        xp: Any = jnp if _is_traced(low, high) else np
+        xp: Any = np if is_known(low, high) else jnp
         low, high = (
             xp.asarray(xp.maximum(low, 0)),
             xp.asarray(xp.minimum(high, 1 if kind is Binomial else high)),

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxrisk.parts.ensembles import member, member_count
 from jaxrisk.parts.meshes import on_any_mesh, on_host
 from jaxrisk.parts.precision import has_float64, is_bare, widened
-from jaxrisk.parts.predictors import Linear, check_columns, member, member_count
+from jaxrisk.parts.predictors import Linear, check_columns
 from jaxrisk.passes.blocks import row_count
 from jaxrisk.tasks.boundary.sample import Sample, host_kept, read_sample
+from jaxrisk.tasks.ensemble_risks import empirical_risks, term_means
 from jaxrisk.tasks.guarantees.methods import Binomial, Checked, Method
 from jaxrisk.tasks.guarantees.request import (
     Interval,
@@ -18,7 +20,7 @@ from jaxrisk.tasks.guarantees.request import (
     raise_for_refused,
     read_request,
 )
-from jaxrisk.tasks.risk import empirical_risks, row_losses, term_means
+from jaxrisk.tasks.risk import row_losses
 
 
 def is_linear(ensemble: Any) -> bool:

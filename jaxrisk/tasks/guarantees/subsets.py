@@ -11,10 +11,11 @@ import numpy as np
 from jax import lax
 
 from jaxrisk.parts.control import any_lane
+from jaxrisk.parts.ensembles import is_listed, member_count, stack
 from jaxrisk.parts.meshes import on_host
 from jaxrisk.parts.precision import is_bare
-from jaxrisk.parts.predictors import Linear, is_listed, member_count, stack
-from jaxrisk.tasks.risk import member_groups
+from jaxrisk.parts.predictors import Linear
+from jaxrisk.tasks.ensemble_risks import member_groups
 
 # Members are scored a batch at a time. An ensemble has this many batches, which is about the most that
 # skipping members can gain.

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.precision import has_float64, widened
 from jaxrisk.parts.predictors import Linear, with_columns
-from jaxrisk.parts.readable import Readable, is_known
+from jaxrisk.parts.readable import Readable, is_readable
 from jaxrisk.parts.settings import setting
 from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.inference.variance import standard_errors
@@ -48,7 +48,7 @@ class CoefficientTable(Readable):
         return {"name": list(self.names)} | {name: np.array(getattr(self, name)) for name in _FORMATS}
 
     def __repr__(self) -> str:
-        if not is_known(self.estimate) or self.estimate.shape != (len(self.names),):
+        if not is_readable(self.estimate) or self.estimate.shape != (len(self.names),):
             return super().__repr__()
         shown = {name: values[:_MOST_LINES] for name, values in self.to_dict().items()}
         columns = [_aligned(["", *shown["name"]], str.ljust)] + [

@@ -18,6 +18,7 @@ from jaxrisk.parts.penalties import other_terms
 from jaxrisk.parts.precision import has_float64, is_bare, widened
 from jaxrisk.parts.predictors import Linear, check_columns, with_columns
 from jaxrisk.parts.progress import progress_bar
+from jaxrisk.parts.settings import read_count, read_key
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.blocks import row_count
 from jaxrisk.passes.storage.placement import in_memory
@@ -108,21 +109,9 @@ def _read_batches(job: Job, batch_size: Any, key: Any) -> Job:
         raise ValueError(
             f"{type(job.solver).__name__} needs all rows at every step. With batch_size, use Optax or None."
         )
-    if not eqx.is_array(key):
+    if key is None:
         raise ValueError("batch_size needs a key, such as key=jax.random.key(0), to shuffle the rows.")
-    return job._replace(batch_size=batch_size, key=key)
-
-
-def _read_batch_size(batch_size: Any, count: int) -> int:
-    try:
-        size = operator.index(batch_size)
-    except TypeError as error:
-        raise TypeError(
-            f"batch_size must be a whole number that is not traced, but is {batch_size!r}."
-        ) from error
-    if size < 1:
-        raise ValueError(f"batch_size must be at least 1, but is {size}.")
-    return min(size, count)
+    return job._replace(batch_size=batch_size, key=read_key(key))
 
 
 def _raise_for_data(model: Model, sample: Sample) -> None:
@@ -168,7 +157,7 @@ def fit_model(
     sample = read_sample(loss, x, y, weights, matrix=isinstance(predictor, Linear))
     check_columns(predictor, sample.x)
     count = row_count(sample.x)
-    size = None if batch_size is None else _read_batch_size(batch_size, count)
+    size = None if batch_size is None else min(read_count(batch_size, "batch_size"), count)
     steps = _FULL_STEPS if size is None else max(_BATCH_STEPS, -(-_EPOCHS * count // size))
 
     def run(predictor: Any, loss: Any, penalty: Any, solver: Any) -> Fit:

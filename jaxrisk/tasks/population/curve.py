@@ -11,19 +11,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled_light
-from jaxrisk.parts.laws.base import (
-    NODES,
-    Law,
-    is_pair,
-    raise_for_weights,
-    read_count,
-    read_key,
-    read_law,
-    sampled,
-)
+from jaxrisk.parts.ensembles import is_listed
+from jaxrisk.parts.laws.base import NODES, Law, is_pair, raise_for_weights, read_law, sampled
 from jaxrisk.parts.laws.jumps import fixed_guard
 from jaxrisk.parts.precision import is_bare
-from jaxrisk.parts.predictors import is_listed
+from jaxrisk.parts.settings import read_count, read_key
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.tiles import even_size, tile_bytes
 from jaxrisk.tasks.boundary.report import warn

@@ -12,21 +12,13 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled_light
-from jaxrisk.parts.laws.base import (
-    NODES,
-    Law,
-    is_pair,
-    raise_for_weights,
-    read_count,
-    read_key,
-    read_law,
-    uniforms_from,
-)
+from jaxrisk.parts.laws.base import NODES, Law, is_pair, raise_for_weights, read_law, uniforms_from
 from jaxrisk.parts.laws.joint import Joint
 from jaxrisk.parts.laws.quadrature import VARIANTS
 from jaxrisk.parts.losses.base import Loss
 from jaxrisk.parts.losses.scores import Cost
 from jaxrisk.parts.matrices import epsilon
+from jaxrisk.parts.settings import read_count, read_key
 from jaxrisk.tasks.population.result import Estimate
 
 DRAWS = 1 << 17

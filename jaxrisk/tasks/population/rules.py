@@ -14,9 +14,10 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled, compiled_light
+from jaxrisk.parts.ensembles import stack
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.precision import float_dtype, is_bare
-from jaxrisk.parts.predictors import Linear, stack
+from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import RiskWarning, Status
 from jaxrisk.passes.tiles import tile_bytes
 from jaxrisk.tasks.fitting.replicates import Terms, fit_replicates, suits, terms_of, tiled

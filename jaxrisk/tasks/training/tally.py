@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import is_bare
-from jaxrisk.parts.readable import Readable, brief, is_known
+from jaxrisk.parts.readable import Readable, brief, is_readable
 from jaxrisk.passes.weights import signs
 from jaxrisk.tasks.boundary.faults import raise_for_weights
 from jaxrisk.tasks.training.values import raise_for_values, read_values
@@ -41,7 +41,7 @@ class RiskTally(Readable):
         self._sums, self._lost = jnp.zeros(5), jnp.zeros(5)
 
     def __repr__(self) -> str:
-        if not (is_known(self._sums) and self._sums.ndim == 1 and is_bare()):
+        if not (is_readable(self._sums) and self._sums.ndim == 1 and is_bare()):
             return super().__repr__()
         risk, _, weight = _summary(self)[:3]
         return f"RiskTally(risk={brief(risk)}, weight={brief(weight)})"
