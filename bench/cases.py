@@ -1,253 +1,383 @@
-"""What the sweep times: each public function as `f(t, x, y)`, beside its plain JAX formula and its host peer.
+"""What the sweep times: each public function, beside rivals with the same arguments and result."""
 
-`t` is a number near 1, which `vmap` maps over and `grad` differentiates.
-"""
-
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import jaxrisk as jxr
+from bench import formulas as plain
 from jaxrisk.estimators import RiskClassifier, RiskRegressor
 
 LOGISTIC, SQUARED, ZERO_ONE = jxr.losses.Logistic(), jxr.losses.Squared(), jxr.losses.ZeroOne()
-STRENGTH, MEMBERS, FITS, SCALES = 1e-3, 64, 8, np.geomspace(100, 1, 8)
-KEY = np.zeros(2, np.uint32)
+L2, LAWS = jxr.penalties.L2, jxr.laws
+STRENGTH, MEMBERS, FITS, FOLDS, SCALES = 1e-3, 64, 8, 5, np.geomspace(100, 1, 8)
+DRAWS, SIZES, REPLICATES = 1 << 16, (64, 256), 512
+GUARDED = 1.2
+"""A risk that guards its value and its derivatives may take this many times as long as the plain formula."""
+
+BARE, FLAT = ("NumPy", "JAX"), ("NumPy", "JAX", "jit", "vmap")
+SMOOTH = (*FLAT, "grad")
 
 
 class Case(NamedTuple):
+    inputs: Callable
+    """`inputs(t, x, y)` makes the arguments, untimed. The first depends on `t`, which is near 1: `vmap` maps
+    over that argument, and `grad` differentiates in it."""
     ours: Callable
     plain: Callable
+    ways: tuple = SMOOTH
+    allowance: float = 1.0
     host: Callable | None = None
     estimator: Callable | None = None
-    differentiable: bool = True
 
 
-@functools.cache
-def _members(columns, dtype):
-    coefs = np.cos(np.outer(np.arange(1, MEMBERS + 1), np.arange(columns))).astype(dtype) / columns
-    with jax.ensure_compile_time_eval():
-        return jax.tree.map(np.asarray, jax.vmap(jxr.Linear)(coefs))
+def _coefs(t, x):
+    return (t * np.random.default_rng(0).normal(size=(MEMBERS, x.shape[1])) / x.shape[1]).astype(x.dtype)
 
 
-def _coefs(x):
-    return _members(x.shape[1], x.dtype).coef
+def _ensemble(t, x, y):
+    return jxr.stack([jxr.Linear(jnp.asarray(coef)) for coef in _coefs(t, x)]), x, y
 
 
-def _linear(t, x):
-    return jxr.Linear(t * _coefs(x)[0])
+def _linear(t, x, y):
+    return jxr.Linear(jnp.asarray(_coefs(t, x)[0])), x, y
 
 
-def _ensemble(t, x):
-    return jax.tree.map(lambda a: t * a, _members(x.shape[1], x.dtype))
+def _weighted(t, x, y):
+    return *_linear(t, x, y), np.random.default_rng(0).poisson(2, len(x)).astype(x.dtype)
 
 
-def _losses(t, x, y):
-    return optax.losses.sigmoid_binary_cross_entropy(x @ (t * _coefs(x)[0]), y)
+def _two_layers(first, second, row):
+    return jnp.tanh(first @ row) @ second
 
 
-def _risks(t, x, y):
-    return jax.vmap(lambda c: optax.losses.sigmoid_binary_cross_entropy(x @ c, y).mean())(t * _coefs(x))
+def _network(t, x, y):
+    first = jnp.asarray(_coefs(t, x)[:32])
+    return jax.tree_util.Partial(_two_layers, first, first[:, 0]), x, y
 
 
-def _errors(t, x, y):
-    return jax.vmap(lambda c: ((x @ c > 0) != y).astype(x.dtype))(t * _coefs(x))
+def _margins(t, x, y):
+    return x @ _coefs(t, x)[0], y
 
 
-def _normal_interval(values):
-    return values.mean(axis=-1) + 2 * values.std(axis=-1) / values.shape[-1] ** 0.5
+def _values(t, x, y):
+    """Values in (0, 1), one for each row."""
+    return (1 / (2 + np.abs(_margins(t, x, y)[0])),)
 
 
-def _curvature(params, strength, x, y, weights=1.0):
-    """The rows' gradients and the objective's gradient and Hessian, with the intercept last."""
-    design = jnp.pad(x, ((0, 0), (0, 1)), constant_values=1)
-    ridge = 2 * strength * (jnp.arange(len(params)) < x.shape[1])
-    chances = jax.nn.sigmoid(design @ params)
-    rows = design * (weights * (chances - y))[:, None]
-    hessian = (design.T * (weights * chances * (1 - chances))) @ design / len(x) + jnp.diag(ridge)
-    return rows, rows.mean(axis=0) + ridge * params, hessian
+def _strength(t, x, y):
+    return np.asarray(t * STRENGTH, x.dtype), x, y
 
 
-def _newton(strength, x, y, weights=1.0):
-    """Steps until the decrement meets our default tolerance, and one more that carries the derivative."""
-
-    def step(params, strength):
-        _, gradient, hessian = _curvature(params, strength, x, y, weights)
-        move = jax.scipy.linalg.solve(jax.lax.stop_gradient(hessian), gradient, assume_a="pos")
-        return params - move, move @ gradient
-
-    tol, start = 1e-10 if x.dtype == np.float64 else 1e-5, jnp.zeros(x.shape[1] + 1, x.dtype)
-    fixed = jax.lax.stop_gradient(strength)
-    params, *_ = jax.lax.while_loop(
-        lambda s: (s[1] > tol**0.5) & (s[2] < 50),
-        lambda s: (*step(s[0], fixed), s[2] + 1),
-        (start, jnp.inf, 0),
-    )
-    return step(params, strength)[0]
+def _resampled(t, x, y):
+    counts = np.random.default_rng(0).poisson(size=(FITS, len(x)))
+    return *_strength(t, x, y), (counts / counts.mean(axis=1, keepdims=True)).astype(x.dtype)
 
 
-def _ridge(t, x, y):
-    centered = x - x.mean(axis=0)
-    gram = centered.T @ centered / len(x) + t * STRENGTH * jnp.eye(x.shape[1], dtype=x.dtype)
-    return jax.scipy.linalg.solve(gram, y @ centered / len(x), assume_a="pos")
+def _fitted(t, x, y):
+    strength, *_ = _strength(t, x, y)
+    return (strength, _fit(strength, x, y)), x, y
 
 
-def _sklearn(t, x, y):
+def _chances(t, x, y):
+    (values,) = _values(t, x, y)
+    return values / values.sum(dtype=np.float64).astype(x.dtype)
+
+
+def _on_law(inputs):
+    return lambda t, x, y: (inputs(t, x, y)[0], LAWS.Finite(*map(jnp.asarray, (x, y, _chances(1, x, y)))))
+
+
+def _nodes(law):
+    return law.x, law.y, law.probabilities
+
+
+def _fit(strength, x, y):
+    return jxr.fit_linear(LOGISTIC, x, y, penalty=L2(strength))
+
+
+def _sklearn(strength, x, y):
     tol = 1e-7 if x.dtype == np.float64 else 1e-4
-    return (
-        LogisticRegression(C=0.5 / (t * STRENGTH * len(x)), solver="newton-cholesky", tol=tol).fit(x, y).coef_
+    return LogisticRegression(C=0.5 / (strength * len(x)), solver="newton-cholesky", tol=tol).fit(x, y).coef_
+
+
+def _path(strength, x, y, weights=1.0):
+    return jax.lax.map(lambda scale: plain.newton(scale * strength, x, y, weights), SCALES.astype(x.dtype))
+
+
+def _folds(strength, x, y):
+    def held_out(fold):
+        held = (jnp.arange(len(x)) % FOLDS == fold).astype(x.dtype)
+        path = _path(strength, x, y, (1 - held) / (1 - held).mean())
+        return plain.logistic(path[:, 1:] @ x.T + path[:, :1], y[None]) @ held / held.sum()
+
+    return jax.lax.map(held_out, jnp.arange(FOLDS))
+
+
+def _inference(function, formula, ours=lambda result: result):
+    """A question about a fit that was made beforehand."""
+    return Case(
+        _fitted,
+        lambda fitted, x, y: ours(function(fitted[1], LOGISTIC, x, y, penalty=L2(fitted[0]))),
+        lambda fitted, x, y: formula(fitted[1].predictor, fitted[0], x, y),
     )
 
 
-def _options(t):
-    return {"penalty": jxr.penalties.L2(t * STRENGTH)}
+def _standard_errors(*arguments):
+    return jnp.sqrt(jnp.diagonal(plain.sandwich(*arguments)))
 
 
-def _fit(t, x, y):
-    return jxr.fit_linear(LOGISTIC, x, y, **_options(t))
+def _chosen(selection):
+    return selection.index, selection.predictor, selection.risk
 
 
-@functools.cache
-def _resampled(rows, dtype):
-    return np.random.default_rng(0).poisson(size=(FITS, rows)).astype(dtype)
+def _least(ensemble, law):
+    return plain.risks(ensemble, *_nodes(law)).min()
 
 
-def _inference(function):
-    """A fit and one question about it, against a Newton fit and its rows' influence."""
-
-    def plain(t, x, y):
-        rows, _, hessian = _curvature(_newton(t * STRENGTH, x, y), t * STRENGTH, x, y)
-        return jnp.square(jnp.linalg.solve(hessian, rows.T)).sum(axis=1)
-
-    return Case(lambda t, x, y: function(_fit(t, x, y), LOGISTIC, x, y, **_options(t)), plain)
+def _decomposition(ensemble, law, x, y):
+    true, seen = plain.risks(ensemble, *_nodes(law)), plain.risks(ensemble, x, y)
+    return -jnp.diff(jnp.stack([true[seen.argmin()], seen.min(), seen[true.argmin()], true.min()]))
 
 
-def _path(t, x, y, weights=1.0):
-    return jax.lax.map(lambda scale: _newton(scale * t * STRENGTH, x, y, weights), SCALES.astype(x.dtype))
+@jax.tree_util.Partial
+def _label_law(x):
+    return LAWS.Bernoulli(jax.nn.sigmoid(x[0]))
 
 
-def _folds(t, x, y):
-    return jax.lax.map(lambda fold: _path(t, x, y, 1.25 * (jnp.arange(len(x)) % 5 != fold)), jnp.arange(5))
+def _normal_law(t, x, y):
+    return (
+        _linear(t, x, y)[0],
+        LAWS.Joint(LAWS.Normal(np.zeros(x.shape[1]), 1.0), _label_law),
+        jax.random.key(0),
+    )
 
 
-def _objective(coef, t, x, y):
-    return optax.losses.sigmoid_binary_cross_entropy(x @ coef, y).mean() + t * STRENGTH * coef @ coef
+def _drawn_risk(linear, law, key):
+    x = jax.random.normal(key, (DRAWS, len(linear.coef)), linear.coef.dtype)
+    return plain.risk(linear, x, jax.nn.sigmoid(x[:, 0]))
 
 
-def _lbfgs(t, x, y):
-    solver, tol = optax.lbfgs(), 1e-7 if x.dtype == np.float64 else 1e-4
-
-    def objective(coef):
-        return _objective(coef, t, x, y)
-
-    def step(carry):
-        value, grad = optax.value_and_grad_from_state(objective)(carry[0], state=carry[1])
-        updates, state = solver.update(grad, carry[1], carry[0], value=value, grad=grad, value_fn=objective)
-        return carry[0] + updates, state, jnp.linalg.norm(grad), carry[3] + 1
-
-    start = jnp.zeros(x.shape[1], x.dtype)
-    carry = start, solver.init(start), jnp.asarray(jnp.inf, x.dtype), 0
-    return jax.lax.while_loop(lambda c: (c[2] > tol) & (c[3] < 1000), step, carry)[0]
+def _curve_law(t, x, y):
+    return LAWS.Joint(LAWS.Normal(np.zeros(3), 1.0), _label_law), jax.random.key(0)
 
 
-def _law(x, y):
-    return jxr.laws.Finite(x, y, np.full(len(x), 1 / len(x), x.dtype))
+def _rule(x, y):
+    return _fit(STRENGTH, x, y)
 
 
-def _tail(t, x, y):
-    return jnp.sort(_losses(t, x, y))[len(x) - max(1, len(x) // 10) :].mean()
+def _curve(law, key):
+    """The mean population risk at each size, by as many nodes as `learning_curve` takes."""
+    keys = jax.random.split(key, 3)
+    x, nodes = jax.random.normal(keys[0], (REPLICATES, max(SIZES), 3)), jax.random.normal(keys[1], (2**15, 3))
+    y = jax.random.bernoulli(keys[2], jax.nn.sigmoid(x[..., 0])).astype(x.dtype)
+
+    def score(x, y):
+        return plain.objective(plain.newton(STRENGTH, x, y), 0, nodes, jax.nn.sigmoid(nodes[:, 0]))
+
+    return jnp.stack([jax.vmap(score)(x[:, :size], y[:, :size]).mean() for size in SIZES])
 
 
-def _mean_loss(t, x, y):
-    return _losses(t, x, y).mean()
+def _counts(key, rows):
+    draws = jax.random.randint(key, (FITS, len(rows)), 0, len(rows))
+    return jax.vmap(lambda drawn: jnp.bincount(drawn, length=len(rows)))(draws).astype(float)
 
 
-def _intervals(t, x, y):
-    return _normal_interval(_errors(t, x, y))
-
-
-def _flat(ours, plain):
-    return Case(ours, plain, differentiable=False)
+def _guarded(inputs, ours, formula, ways=SMOOTH):
+    return Case(inputs, ours, formula, ways, GUARDED)
 
 
 CASES = {
-    "predict": Case(lambda t, x, y: jxr.predict(_linear(t, x), x), lambda t, x, y: x @ (t * _coefs(x)[0])),
-    "row_losses": Case(lambda t, x, y: jxr.row_losses(_linear(t, x), LOGISTIC, x, y), _losses),
-    "empirical_risk": Case(lambda t, x, y: jxr.empirical_risk(_linear(t, x), LOGISTIC, x, y), _mean_loss),
-    "empirical_risks": Case(lambda t, x, y: jxr.empirical_risks(_ensemble(t, x), LOGISTIC, x, y), _risks),
-    "select": Case(
-        lambda t, x, y: jxr.select(_ensemble(t, x), LOGISTIC, x, y).risk,
-        lambda t, x, y: _risks(t, x, y).min(),
+    "Linear": Case(_linear, lambda p, x, y: p(x), lambda p, x, y: plain.actions(p, x)),
+    "predict": Case(_linear, lambda p, x, y: jxr.predict(p, x), lambda p, x, y: plain.actions(p, x)),
+    "member": Case(_ensemble, lambda e, x, y: jxr.member(e, 3), lambda e, x, y: plain.member(e, 3)),
+    "stack": Case(
+        lambda t, x, y: ([jxr.Linear(jnp.asarray(coef)) for coef in _coefs(t, x)],),
+        jxr.stack,
+        lambda members: jax.tree.map(lambda *leaves: jnp.stack(leaves), *members),
+        BARE,
     ),
-    "risk": Case(lambda t, x, y: jxr.risk(LOGISTIC, x @ (t * _coefs(x)[0]), y), _mean_loss),
-    "RiskTally": Case(lambda t, x, y: jxr.RiskTally().update(t * y).risk, lambda t, x, y: (t * y).mean()),
-    "cvar": Case(lambda t, x, y: jxr.cvar(_losses(t, x, y), 0.9), _tail),
-    "fit_linear, logistic": Case(
-        lambda t, x, y: _fit(t, x, y).predictor.coef,
-        lambda t, x, y: _newton(t * STRENGTH, x, y),
-        _sklearn,
-        lambda t, x, y: RiskClassifier(**_options(t)).fit(x, y).coef_,
+    "shard_rows": Case(lambda t, x, y: (x, y), jxr.shard_rows, lambda x, y: (x + 0, y + 0), BARE),
+    "row_losses": _guarded(_linear, lambda p, x, y: jxr.row_losses(p, LOGISTIC, x, y), plain.losses),
+    "empirical_risk": _guarded(_linear, lambda p, x, y: jxr.empirical_risk(p, LOGISTIC, x, y), plain.risk),
+    "empirical_risk, weighted": _guarded(
+        _weighted, lambda p, x, y, w: jxr.empirical_risk(p, LOGISTIC, x, y, weights=w), plain.risk
+    ),
+    "empirical_risk, network": _guarded(
+        _network,
+        lambda p, x, y: jxr.empirical_risk(p, LOGISTIC, x, y),
+        lambda p, x, y: plain.logistic(jax.vmap(p)(x), y).mean(),
+    ),
+    "empirical_risks": _guarded(
+        _ensemble, lambda e, x, y: jxr.empirical_risks(e, LOGISTIC, x, y), plain.risks
+    ),
+    "select": _guarded(
+        _ensemble,
+        lambda e, x, y: _chosen(jxr.select(e, LOGISTIC, x, y)),
+        lambda e, x, y: plain.selection(e, plain.risks(e, x, y)),
+    ),
+    "select_index": Case(_values, jxr.select_index, jnp.argmin, FLAT),
+    "is_minimizer": Case(_values, lambda v: jxr.is_minimizer(v, 0.25, eta=0.125), lambda v: v <= 0.375, FLAT),
+    "check_rule": _guarded(
+        _linear,
+        lambda p, x, y: jxr.check_rule(lambda x, y: p, LOGISTIC, x, y, 0.7).is_minimizer,
+        lambda p, x, y: plain.risk(p, x, y) <= 0.7,
+        FLAT,
+    ),
+    "risk": _guarded(
+        _margins, lambda a, y: jxr.risk(LOGISTIC, a, y), lambda a, y: plain.logistic(a, y).mean()
+    ),
+    "RiskTally": _guarded(
+        lambda t, x, y: (*_values(t, x, y), jxr.RiskTally(), jnp.zeros(2)),
+        lambda v, tally, sums: tally.update(v).risk,
+        lambda v, tally, sums: (sums[0] + v.sum()) / (sums[1] + len(v)),
+    ),
+    "cvar": _guarded(_values, lambda v: jxr.cvar(v, 0.9), lambda v: plain.tail_mean(v, 0.9)),
+    "mean_interval": Case(
+        _values, lambda v: tuple(jxr.mean_interval(v, support=(0, 1))), plain.betting, FLAT
+    ),
+    "mean_interval, Bernstein": _guarded(
+        _values, lambda v: tuple(jxr.mean_interval(v, support=(0, 1), method="bernstein")), plain.bernstein
+    ),
+    "risk_interval": _guarded(
+        _linear,
+        lambda p, x, y: tuple(jxr.risk_interval(p, ZERO_ONE, x, y)),
+        lambda p, x, y: plain.clopper_pearson(plain.errors(plain.member(p, None), x, y)),
+        FLAT,
+    )._replace(host=plain.host_clopper_pearson),
+    "risk_intervals": _guarded(
+        _ensemble,
+        lambda e, x, y: tuple(jxr.risk_intervals(e, ZERO_ONE, x, y)),
+        lambda e, x, y: plain.clopper_pearson(plain.errors(e, x, y)),
+        FLAT,
+    )._replace(host=plain.host_clopper_pearson),
+    "confidence_set": _guarded(
+        _ensemble,
+        lambda e, x, y: jxr.confidence_set(e, ZERO_ONE, x, y),
+        lambda e, x, y: plain.sign_tests(plain.errors(e, x, y)),
+        FLAT,
+    ),
+    "race": _guarded(
+        lambda t, x, y: (*_ensemble(t, x, y), jax.random.key(0)),
+        lambda e, x, y, key: _chosen(jxr.race(e, ZERO_ONE, x, y, key=key)),
+        lambda e, x, y, key: plain.selection(e, plain.errors(e, x, y).mean(axis=1)),
+        FLAT,
+    ),
+    "population_risk": _guarded(
+        _on_law(_linear),
+        lambda p, law: jxr.population_risk(p, LOGISTIC, law).value,
+        lambda p, law: plain.risk(p, *_nodes(law)),
+    ),
+    "population_risk, draws": _guarded(
+        _normal_law,
+        lambda p, law, key: jxr.population_risk(p, LOGISTIC, law, key=key, draws=DRAWS).value,
+        _drawn_risk,
+        ("JAX", "grad"),
+    ),
+    "conditional_risk": _guarded(
+        lambda t, x, y: (np.asarray(t, x.dtype), LAWS.Discrete(*map(jnp.asarray, (y, _chances(1, x, y))))),
+        lambda action, law: jxr.conditional_risk(action, LOGISTIC, law).value,
+        lambda action, law: plain.logistic(action, law.points) @ law.probabilities,
+    ),
+    "bayes_predictor": _guarded(
+        _on_law(_ensemble),
+        lambda e, law: jxr.bayes_predictor(LOGISTIC, law, ensemble=e),
+        lambda e, law: plain.member(e, plain.risks(e, *_nodes(law)).argmin()),
+        FLAT,
+    ),
+    "bayes_risk": _guarded(
+        _on_law(_ensemble), lambda e, law: jxr.bayes_risk(LOGISTIC, law, ensemble=e).value, _least
+    ),
+    "excess_risk": _guarded(
+        lambda t, x, y: (*_on_law(_linear)(2 * t, x, y), _ensemble(1, x, y)[0]),
+        lambda p, law, e: jxr.excess_risk(p, LOGISTIC, law, ensemble=e).value,
+        lambda p, law, e: plain.risk(p, *_nodes(law)) - _least(e, law),
+    ),
+    "decompose_excess_risk": _guarded(
+        lambda t, x, y: (*_on_law(_ensemble)(t, x, y), x[::8].copy(), y[::8].copy()),
+        lambda e, law, x, y: jxr.decompose_excess_risk(e, LOGISTIC, law, x, y).terms,
+        _decomposition,
+        FLAT,
+    ),
+    "learning_curve": Case(
+        _curve_law,
+        lambda law, key: jxr.learning_curve(
+            _rule, LOGISTIC, law, sizes=SIZES, replicates=REPLICATES, key=key
+        ).population.mean(axis=1),
+        _curve,
+        ("JAX",),
+    ),
+    "gaussian_mle": Case(
+        lambda t, x, y: (np.multiply(x, t, dtype=x.dtype),),
+        lambda x: LAWS.gaussian_mle(x).cov,
+        lambda x: jnp.cov(x, rowvar=False, bias=True),
+        host=lambda x: np.cov(x, rowvar=False, bias=True),
+    ),
+    "kl_divergence": _guarded(
+        lambda t, x, y: tuple(LAWS.Categorical(jnp.asarray(_chances(s, x, y))) for s in (9 * t, 1)),
+        lambda p, q: LAWS.kl_divergence(p, q).value,
+        lambda p, q: jax.scipy.special.rel_entr(p.p / p.p.sum(), q.p).sum(),
+    ),
+    "minimize": Case(
+        _strength,
+        lambda s, x, y: (
+            jxr.minimize(plain.objective, np.zeros(x.shape[1] + 1, x.dtype), args=(s, x, y)).params
+        ),
+        plain.lbfgs,
+    ),
+    "fit_model": Case(
+        lambda t, x, y: (*_strength(t, x, y), _linear(0, x, y)[0]),
+        lambda s, x, y, start: jxr.fit_model(start, LOGISTIC, x, y, penalty=L2(s)).predictor.coef,
+        lambda s, x, y, start: plain.lbfgs(s, x, y)[1:],
+    ),
+    "covariance": _inference(jxr.covariance, plain.sandwich),
+    "standard_errors": _inference(
+        jxr.standard_errors, lambda *a: _standard_errors(*a)[1:], lambda errors: errors.coef
+    ),
+    "coefficient_table": _inference(jxr.coefficient_table, _standard_errors, lambda t: t.standard_error),
+    "influence": _inference(jxr.influence, plain.influence),
+    "leave_one_out_risk": _inference(jxr.leave_one_out_risk, plain.leave_one_out),
+    "bootstrap_weights": Case(
+        lambda t, x, y: (jax.random.key(0), y),
+        lambda key, y: jxr.bootstrap_weights(key, len(y), FITS).sum(),
+        lambda key, y: _counts(key, y).sum(),
+        ("JAX", "jit"),
+    ),
+    "fit_linear": Case(
+        _strength,
+        lambda s, x, y: _fit(s, x, y).predictor.coef,
+        lambda s, x, y: plain.newton(s, x, y)[1:],
+        host=_sklearn,
+        estimator=lambda s, x, y: RiskClassifier(penalty=L2(s)).fit(x, y).coef_,
     ),
     "fit_linear, ridge": Case(
-        lambda t, x, y: jxr.fit_linear(SQUARED, x, y, **_options(t)).predictor.coef,
-        _ridge,
-        lambda t, x, y: Ridge(t * STRENGTH * len(x)).fit(x, y).coef_,
-        lambda t, x, y: RiskRegressor(**_options(t)).fit(x, y).coef_,
+        _strength,
+        lambda s, x, y: jxr.fit_linear(SQUARED, x, y, penalty=L2(s)).predictor.coef,
+        plain.ridge,
+        host=lambda s, x, y: Ridge(float(s) * len(x)).fit(x, y).coef_,
+        estimator=lambda s, x, y: RiskRegressor(penalty=L2(s)).fit(x, y).coef_,
     ),
     "fit_batch": Case(
-        lambda t, x, y: (
-            jxr.fit_batch(LOGISTIC, x, y, weights=_resampled(len(x), x.dtype), **_options(t)).predictor.coef
-        ),
-        lambda t, x, y: jax.lax.map(lambda w: _newton(t * STRENGTH, x, y, w), _resampled(len(x), x.dtype)),
+        _resampled,
+        lambda s, x, y, w: jxr.fit_batch(LOGISTIC, x, y, weights=w, penalty=L2(s)).predictor.coef,
+        lambda s, x, y, w: jax.lax.map(lambda own: plain.newton(s, x, y, own)[1:], w),
     ),
     "fit_path": Case(
-        lambda t, x, y: jxr.fit_path(LOGISTIC, x, y, scales=SCALES, **_options(t)).predictor.coef, _path
+        _strength,
+        lambda s, x, y: jxr.fit_path(LOGISTIC, x, y, scales=SCALES, penalty=L2(s)).predictor.coef,
+        lambda s, x, y: _path(s, x, y)[:, 1:],
     ),
     "cross_validate": Case(
-        lambda t, x, y: jxr.cross_validate(LOGISTIC, x, y, scales=SCALES, **_options(t)).risks, _folds
-    ),
-    **{
-        function.__name__: _inference(function)
-        for function in (jxr.covariance, jxr.standard_errors, jxr.influence, jxr.leave_one_out_risk)
-    },
-    "minimize": _flat(
-        lambda t, x, y: jxr.minimize(_objective, np.zeros(x.shape[1], x.dtype), args=(t, x, y)).params, _lbfgs
-    ),
-    "fit_model": _flat(
-        lambda t, x, y: jxr.fit_model(_linear(0.0, x), LOGISTIC, x, y, **_options(t)).predictor.coef, _lbfgs
-    ),
-    "population_risk": Case(
-        lambda t, x, y: jxr.population_risk(_linear(t, x), LOGISTIC, _law(x, y)).value, _mean_loss
-    ),
-    "bayes_risk": Case(
-        lambda t, x, y: jxr.bayes_risk(LOGISTIC, _law(x, y), ensemble=_ensemble(t, x)).value,
-        lambda t, x, y: _risks(t, x, y).min(),
-    ),
-    "excess_risk": Case(
-        lambda t, x, y: jxr.excess_risk(_linear(t, x), LOGISTIC, _law(x, y), ensemble=_ensemble(t, x)).value,
-        lambda t, x, y: _mean_loss(t, x, y) - _risks(t, x, y).min(),
-    ),
-    "gaussian_mle": _flat(
-        lambda t, x, y: jxr.laws.gaussian_mle(x, weights=t + 0 * y).cov,
-        lambda t, x, y: jnp.cov(x.T, aweights=t + 0 * y, bias=True),
-    ),
-    "mean_interval": _flat(
-        lambda t, x, y: jxr.mean_interval(y * t / 2, support=(0, 1)), lambda t, x, y: _normal_interval(t * y)
-    ),
-    "risk_interval": _flat(
-        lambda t, x, y: jxr.risk_interval(_linear(t, x), ZERO_ONE, x, y),
-        lambda t, x, y: _normal_interval(((x @ (t * _coefs(x)[0]) > 0) != y).astype(x.dtype)),
-    ),
-    "risk_intervals": _flat(lambda t, x, y: jxr.risk_intervals(_ensemble(t, x), ZERO_ONE, x, y), _intervals),
-    "confidence_set": _flat(lambda t, x, y: jxr.confidence_set(_ensemble(t, x), ZERO_ONE, x, y), _intervals),
-    "race": _flat(
-        lambda t, x, y: jxr.race(_ensemble(t, x), ZERO_ONE, x, y, key=KEY).index,
-        lambda t, x, y: _errors(t, x, y).mean(axis=1).argmin(),
+        _strength,
+        lambda s, x, y: (
+            jxr.cross_validate(
+                LOGISTIC, x, y, scales=SCALES, penalty=L2(s), folds=np.arange(len(x)) % FOLDS
+            ).risks
+        ),
+        _folds,
     ),
 }

@@ -19,3 +19,12 @@ def best_ms(call, seconds=REPEAT_SECONDS):
     while sum(times) < 1e3 * seconds:
         times.append(timed(call)[0])
     return min(times)
+
+
+def best_ms_in_turns(calls, seconds):
+    """The best time of each call. They take turns for these `seconds`, so that a busy moment hits all."""
+    end, turns = time.perf_counter() + seconds, []
+    while not turns or time.perf_counter() < end:
+        # Twice each: a call that leaves gigabytes to free slows the one after it.
+        turns.append([min(timed(call)[0], timed(call)[0]) for call in calls])
+    return [min(times) for times in zip(*turns, strict=True)]

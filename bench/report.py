@@ -64,9 +64,14 @@ def _line(cells):
     return f"| {' | '.join(cells)} |"
 
 
-def header():
+def cells(values):
+    """A line of texts and numbers."""
+    return _line(value if isinstance(value, str) else _number(value) for value in values)
+
+
+def header(headings=HEADINGS):
     legend = "Times are in ms. A ratio above 1 means that jaxrisk is faster."
-    return "\n".join([legend, "", _line(HEADINGS), _line(["---"] * len(HEADINGS))])
+    return "\n".join([legend, "", _line(headings), _line(["---"] * len(headings))])
 
 
 def line(row):
