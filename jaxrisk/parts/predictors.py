@@ -1,6 +1,7 @@
 """Linear predictors, and the names of their columns."""
 
 import copy
+import zlib
 from typing import Any
 
 import equinox as eqx
@@ -23,6 +24,9 @@ class Linear(Readable):
     [3.5, 2.5]
     """
 
+    signature_of_columns: Any = eqx.field(repr=False)
+    """None without `columns`. Equinox saves arrays alone, so this empty one has a checksum of the names in
+    its shape. It comes first, so that a file loads into no `Linear` with other names, or with none."""
     coef: Any
     intercept: Any
     columns: tuple | None = eqx.field(static=True)
@@ -44,6 +48,7 @@ class Linear(Readable):
         xp: Any = np if wide and not isinstance(intercept, jax.core.Tracer) else jnp
         self.coef = xp.array(coef, np.float64 if xp is np else float_dtype(coef))
         self.intercept = xp.full(coef.shape[:-1], intercept, self.coef.dtype)
+        self.signature_of_columns = _signature(self.columns, self.intercept)
         self._rank = min(coef.ndim, 2)
 
     def __call__(self, x: Any) -> Any:
@@ -74,6 +79,13 @@ class Linear(Readable):
             )
 
 
+def _signature(columns: tuple | None, intercept: Any) -> np.ndarray | None:
+    if columns is None:
+        return None
+    checksum = zlib.crc32(repr([str(name) for name in columns]).encode()) % (1 << 24)
+    return np.zeros((*np.shape(intercept), 0, checksum), np.float32)
+
+
 def _is_linear(node: Any) -> bool:
     return isinstance(node, Linear)
 
@@ -98,6 +110,7 @@ def with_columns(tree: Any, columns: tuple | None) -> Any:
             # The constructor would forget that an ensemble is one.
             node = copy.copy(node)
             object.__setattr__(node, "columns", columns)
+            object.__setattr__(node, "signature_of_columns", _signature(columns, node.intercept))
         return node
 
     return jax.tree.map(rename, tree, is_leaf=_is_linear)

@@ -55,6 +55,10 @@ class Objective(eqx.Module):
         """Whether the data hold no bad value."""
         return jnp.array(True)
 
+    def least_spread(self, dtype: Any) -> Array:
+        """The least relative variation among the columns of the data that vary by more than rounding."""
+        return jnp.ones((), dtype)
+
     def for_derivative(self, params: Any, moves: Any) -> dict:
         """The fields to replace, so that derivatives at `params` are right for the inputs in `moves`."""
         return {}

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxrisk.parts.control import update_if
 from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.problems.linear import Point
@@ -19,8 +20,17 @@ from jaxrisk.problems.objective import Flat
 DENSE = 32
 """Up to this many parameters, one pass gives the whole Hessian."""
 
+SOFT = 256
+"""A Hessian's own rounding hides eigenvalues below this many ε of the largest."""
+
+# A direction along which the actions move by less than this many ε of their terms is redundant.
+_REDUNDANT = 2
+# In float32, dense verdicts held on columns of 1e4 ± 1, which vary by 480 ε, and failed on those of 1e5 ± 1.
+# Conjugate gradients held only down to a variation of √ε.
+_BLIND = 256
 _MOST_CONJUGATE_STEPS = 200
-# Conjugate gradients go on until a direction with this relative curvature could hide no gain that matters.
+# Conjugate gradients go on until a direction with this relative curvature, or less if the data suggest that,
+# could hide no gain that matters.
 _LEAST_CURVATURE = 1e-4
 # Gradients within this factor of the typical one say nothing of their parameters' units.
 _SAME_UNITS = 30.0
@@ -43,24 +53,27 @@ class Newton(NamedTuple):
     scale: Array
 
 
-def target(flat: Flat, point: Point, scale: Array, first: Array, tol: Any, final: Any = False) -> Array:
+def target(flat: Flat, point: Point, newton: Newton, first: Array, tol: Any, final: Any = False) -> Array:
     """The gain that is small enough, for a run that began with the objective `first`.
 
     It is `tol` of the fall so far, which no added constant changes, and `tol` of the objective, which no
     distant start changes. For an objective near 0, moving the parameters by `tol` of themselves stands in.
     A `final` point, from which a solver goes no further, may also be at the rounding floor.
     """
-    eps, size, start = epsilon(scale), jnp.abs(point.params), jnp.abs(flat.start)
+    scale, eps = newton.scale, epsilon(newton.scale)
+    size, start = jnp.abs(point.params), jnp.abs(flat.start)
 
     def cost(change: Array) -> Array:
         return inner(scale * change, scale * change) / 2
 
+    # Where parameters cancel, as a slope on a timestamp and the intercept do, a long step costs little.
+    softness = jnp.fmin(newton.gain / cost(newton.step), 1)
     fall = tol * jnp.maximum(first - point.objective, 0)
-    small = jnp.maximum(tol * jnp.abs(point.objective), cost(tol * size + eps * start))
+    small = jnp.maximum(tol * jnp.abs(point.objective), softness * cost(tol * size + eps * start))
     # An objective that cancels to 0 has the rounding error of its terms.
-    coarse = jnp.minimum(fall, cost(eps**0.5 * size + tol * start))
-    grain = jnp.maximum(8 * eps, flat.spacing()) * size
-    floor = jnp.maximum(jnp.maximum(point.rounding / 2, cost(grain)), coarse)
+    coarse = jnp.minimum(fall, softness * cost(eps**0.5 * size + tol * start))
+    grain = jnp.maximum(softness * cost(8 * eps * size), cost(flat.spacing() * size))
+    floor = jnp.maximum(jnp.maximum(point.rounding / 2, grain), coarse)
     return jnp.maximum(jnp.minimum(fall, small), jnp.where(final, floor, 0))
 
 
@@ -79,16 +92,29 @@ def spectrum(hessian: Array) -> tuple[Array, Array, Array]:
     return values, vectors, scale
 
 
-def _dense_newton(hessian: Array, gradient: Array) -> Newton:
+def _dense_newton(products: Callable, gradient: Array, objective: Array) -> Newton:
+    hessian, eps = products(jnp.eye(len(gradient), dtype=gradient.dtype)), epsilon(gradient)
     values, vectors, scale = spectrum(hessian)
     unit = jnp.where(scale > 0, scale, 1)
-    along = matmul(gradient / unit, vectors)
-    move = along / jnp.maximum(jnp.abs(values), len(values) * epsilon(values))
+    along, soft = matmul(gradient / unit, vectors), jnp.abs(values) < SOFT * eps * jnp.abs(values).max()
+    hidden = jnp.where(soft, along, 0)
+    slope = jnp.sqrt(inner(hidden, hidden))
+
+    def measured(move: Array) -> Array:
+        # One product along a direction shows its curvature down to ε², where the matrix stops at ε.
+        direction = matmul(vectors, hidden / slope) / unit
+        bent = products(direction[None])[0]
+        leaked = jnp.where(soft, 0, matmul(bent / unit, vectors) ** 2 / values).sum()
+        curvature = jnp.abs(inner(direction, bent) - leaked)
+        return jnp.where(soft & (curvature > (_REDUNDANT * eps) ** 2), along / curvature, move)
+
+    move = along / jnp.maximum(jnp.abs(values), len(values) * eps)
+    move = update_if(slope > eps * jnp.sqrt(jnp.abs(objective)), measured, move)
     unchecked = ((hessian == 0).all(axis=1) & (gradient != 0)).any()
     return Newton(-matmul(vectors, move) / unit, jnp.where(unchecked, jnp.inf, inner(along, move) / 2), scale)
 
 
-def _units(slopes: Array) -> Array:
+def units_of(slopes: Array) -> Array:
     """A parameter's slopes go inversely as its unit. These are the units that stand out, as such slopes."""
     seen = slopes > 0
     logs = jnp.log(jnp.maximum(slopes, epsilon(slopes) ** 0.5 * slopes.max()))
@@ -96,9 +122,14 @@ def _units(slopes: Array) -> Array:
     return jnp.exp(jnp.where(seen, logs - jnp.clip(logs - typical, -same, same), typical))
 
 
-def _conjugate_newton(products: Callable, gradient: Array, slopes: Array, enough: Callable) -> Newton:
-    """Conjugate gradients, whose gain only grows: they stop as soon as it is above `enough(scale)`."""
-    units = _units(slopes)
+def _conjugate_newton(
+    products: Callable, gradient: Array, slopes: Array, least: Any, enough: Callable
+) -> Newton:
+    """Conjugate gradients, whose gain only grows: they stop as soon as it is above `enough(newton)`.
+
+    They look for directions whose relative curvature is as small as `least`.
+    """
+    units, negligible = units_of(slopes), jnp.minimum(least, epsilon(slopes))
     size = jnp.abs(gradient / units).max()
     start = gradient / units / size
 
@@ -107,14 +138,14 @@ def _conjugate_newton(products: Callable, gradient: Array, slopes: Array, enough
         bent = products((direction / units)[None])[0] / units
         length, square = inner(direction, direction), inner(residual, residual)
         typical = jnp.where(count == 0, jnp.abs(inner(direction, bent)) / length, typical)
-        bent += epsilon(bent) * typical * direction
+        bent += negligible * typical * direction
         stride = square / inner(direction, bent)
         residual -= stride * bent
         gain = newton.gain + size * (size * jnp.abs(stride)) * square / 2
         newton = Newton(newton.step - size * stride * direction / units, gain, jnp.sqrt(typical) * units)
-        left, goal = inner(residual, residual), enough(newton.scale)
-        hidden = size * (size / typical) * left / (2 * _LEAST_CURVATURE)
-        going = (gain <= goal) & (left > epsilon(left) * inner(start, start))
+        left, goal = inner(residual, residual), enough(newton)
+        hidden = size * (size / typical) * left / (2 * least)
+        going = (gain <= goal) & (left > negligible * inner(start, start))
         going &= (hidden > goal) | (goal == jnp.inf)
         return count + 1, newton, residual, residual + left / square * direction, typical, going
 
@@ -123,17 +154,24 @@ def _conjugate_newton(products: Callable, gradient: Array, slopes: Array, enough
     return lax.while_loop(lambda s: s[-1] & (s[0] < _MOST_CONJUGATE_STEPS), advance, state)[1]
 
 
-def newton(flat: Flat, point: Point, slopes: Array, enough: Callable[[Array], Any]) -> Newton:
+def newton(flat: Flat, point: Point, slopes: Array, enough: Callable[[Newton], Any]) -> Newton:
     """The Newton step at `point`. With many parameters, it is left unfinished once it gains `enough`."""
     gradient = flat.penalty.least_subgradient(point.params, point.gradient)
     products = free_products(flat, point.params, ~flat.penalty.at_kink(point.params) | (gradient != 0))
     if len(gradient) <= DENSE:
-        found = _dense_newton(products(jnp.eye(len(gradient), dtype=flat.dtype)), gradient)
+        found = _dense_newton(products, gradient, point.objective)
     else:
-        found = _conjugate_newton(products, gradient, slopes, enough)
+        least = jnp.minimum(_LEAST_CURVATURE, flat.objective.least_spread(flat.dtype) ** 2)
+        found = _conjugate_newton(products, gradient, slopes, least, enough)
     return jax.tree.map(lambda a: jnp.where(gradient.any(), a, 0), found)
 
 
 def is_enough(gain: Array, goal: Array) -> Array:
     """Whether a gain meets its goal. Neither NaN nor an overflow does."""
     return (gain <= goal) & (goal < jnp.inf)
+
+
+def is_blind(flat: Flat) -> Array:
+    """Whether a column of the data lies so far from 0 that no verdict can be trusted."""
+    eps = epsilon(flat.start)
+    return flat.objective.least_spread(flat.dtype) < (_BLIND * eps if len(flat.start) <= DENSE else eps**0.5)

@@ -17,7 +17,7 @@ from jaxrisk.parts.status import Status
 from jaxrisk.problems import stationarity
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.objective import Flat
-from jaxrisk.problems.stationarity import Origin
+from jaxrisk.problems.stationarity import Newton, Origin
 from jaxrisk.solvers import driver, kinks
 from jaxrisk.solvers.driver import RUNNING, UNSURE, Best, Limits, Progress
 from jaxrisk.solvers.line_search import unexplored
@@ -44,8 +44,8 @@ class Move(NamedTuple):
     """Whether further steps would gain nothing."""
     refused: Any = False
     """Whether the step was not taken, and none can follow."""
-    scale: Array | None = None
-    """If `expected` is the gain of a Newton step: the square root of each parameter's curvature."""
+    newton: Newton | None = None
+    """If `expected` is the gain of a Newton step: that step. Its scale is NaN if it is not to be trusted."""
 
 
 class Method(NamedTuple):
@@ -111,8 +111,8 @@ def descend(flat: Flat, method: Method, state: Descent, limits: Limits) -> Desce
         )
         stuck, spent = ((move.stuck | fading) & (tol > 0)) | move.refused, steps >= limits.max_steps
         goal = state.goal
-        if move.scale is not None:
-            goal = stationarity.target(flat, point, move.scale, first, tol)
+        if move.newton is not None:
+            goal = stationarity.target(flat, point, move.newton, first, tol)
             reached = stationarity.is_enough(move.expected, _MARGIN * goal)
             progress = progress.ending(reached & (tol > 0), Status.OK)
         goal = jnp.fmin(goal, tol * (first - point.objective))
@@ -135,33 +135,33 @@ def judged(flat: Flat, state: Descent, tol: Any, *, monotone: bool) -> Descent:
     first = jnp.where(stuck & monotone, jnp.inf, state.origin.objective)
     final = state.otherwise != RUNNING
 
-    def goal(scale: Array) -> Array:
-        wanted = stationarity.target(flat, point, scale, first, tol, final)
+    def goal(newton: Newton) -> Array:
+        wanted = stationarity.target(flat, point, newton, first, tol, final)
         return wanted if monotone else jnp.maximum(wanted, point.rounding / 2)
 
     newton = stationarity.newton(flat, point, state.origin.slopes, goal)
-    status = jnp.where(stationarity.is_enough(newton.gain, goal(newton.scale)), Status.OK, state.otherwise)
+    status = jnp.where(stationarity.is_enough(newton.gain, goal(newton)), Status.OK, state.otherwise)
     if len(point.params) > kinks.MOST_KINKED:
         status = jnp.where(status == KINKED, Status.STALLED, status)
     progress = state.progress._replace(status=status.astype(jnp.int32), passes=state.progress.passes + 1)
     due = progress.steps + 1 + progress.steps // _SPACING
-    return state._replace(progress=progress, due=due, goal=goal(newton.scale))
+    return state._replace(progress=progress, due=due, goal=goal(newton))
 
 
 def is_stationary(flat: Flat, params: Array, first: Array, tol: Any) -> Array:
     """The verdict on the last `params` of a run of another kind, which began with the objective `first`."""
     point = flat.evaluate(params)
 
-    def goal(scale: Array) -> Array:
-        return stationarity.target(flat, point, scale, first, jnp.asarray(tol, flat.dtype), True)
+    def goal(newton: Newton) -> Array:
+        return stationarity.target(flat, point, newton, first, jnp.asarray(tol, flat.dtype), True)
 
     newton = stationarity.newton(flat, point, jnp.ones_like(params), goal)
-    return stationarity.is_enough(newton.gain, goal(newton.scale))
+    return stationarity.is_enough(newton.gain, goal(newton))
 
 
 def judged_at_kink(flat: Flat, state: Descent, tol: Any) -> Descent:
     """The state after the last verdict that a stuck run can get."""
-    balanced = kinks.balanced(flat, state.point, jnp.asarray(tol, flat.dtype))
+    balanced = kinks.balanced(flat, state.point, state.origin.slopes, jnp.asarray(tol, flat.dtype))
     status = jnp.where(balanced, Status.OK, Status.STALLED).astype(jnp.int32)
     return state._replace(progress=state.progress._replace(status=status))
 
@@ -187,9 +187,9 @@ def polished(flat: Flat, progress: Progress, tol: Any) -> tuple[Progress, Array]
         return choose((number == 0) | (ok & better), (there, new), state)
 
     still = jnp.zeros_like(progress.params)
-    start = unexplored(progress.params), stationarity.Newton(still, progress.objective, still)
+    start = unexplored(progress.params), Newton(still, progress.objective, still)
     point, newton = lax.fori_loop(0, _POLISHING_STEPS + 1, advance, start)
     tol = jnp.maximum(jnp.asarray(tol, flat.dtype), epsilon(still))
-    goal = stationarity.target(flat, point, newton.scale, progress.objective + jnp.inf, tol, True)
+    goal = stationarity.target(flat, point, newton, progress.objective + jnp.inf, tol, True)
     moved = progress._replace(params=point.params, objective=point.objective, risk=point.risk)
     return choose(ok, moved, progress), ok & stationarity.is_enough(newton.gain, goal)

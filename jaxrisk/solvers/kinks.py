@@ -12,6 +12,7 @@ from jaxrisk.parts.penalties import Box, separable
 from jaxrisk.parts.precision import matmul
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.objective import Flat
+from jaxrisk.problems.stationarity import units_of
 from jaxrisk.solvers.active_set import minimize_quadratic
 
 MOST_KINKED = 64
@@ -24,23 +25,24 @@ def _shortest(gradients: Array, weights: Array) -> Array:
     return minimize_quadratic(hessian, 0 * weights[0], cone, weights, matmul(hessian, weights) - 1)
 
 
-def balanced(flat: Flat, point: Point, tol: Any) -> Array:
+def balanced(flat: Flat, point: Point, slopes: Array, tol: Any) -> Array:
     """Whether the gradient jumps next to `point`, and 0 is a convex combination of its values there.
 
-    Each probe goes against the shortest combination so far.
+    Each probe goes against the shortest combination so far, in the units that the run's `slopes` suggest.
     """
-    params, penalty, eps = point.params, flat.penalty, epsilon(point.params)
-    reach = jnp.abs(params).max() + eps**0.5 * jnp.abs(flat.start).max()
+    params, penalty, eps, units = point.params, flat.penalty, epsilon(point.params), units_of(slopes)
+    units /= units.max()
+    reach = jnp.abs(params * units).max() + eps**0.5 * jnp.abs(flat.start * units).max()
     radius = jnp.maximum(tol, eps**0.5) * jnp.where(reach > 0, reach, 1)
     small, count = jnp.maximum(jnp.sqrt(tol), 8 * eps**0.5), 3 * len(params) + 4
 
     def slope(at: Array) -> Array:
         at = penalty.project(at)
-        return penalty.least_subgradient(at, flat.evaluate(at).gradient)
+        return penalty.least_subgradient(at, flat.evaluate(at).gradient) / units
 
     def probe(state: tuple) -> tuple:
         number, gradients, weights, least, jump = state
-        move = -radius * (least / jnp.abs(least).max())
+        move = -radius * (least / jnp.abs(least).max()) / units
         half, whole = lax.map(slope, jnp.stack([params + move / 2, params + move]))
         # A smooth gradient, however steep its valley, is linear over so short a distance.
         jump = jnp.maximum(jump, jnp.abs(2 * half - whole - own).max())
@@ -51,7 +53,9 @@ def balanced(flat: Flat, point: Point, tol: Any) -> Array:
     def cancels(state: tuple) -> Array:
         return jnp.abs(state[3]).max() <= small * jnp.abs(state[1]).max()
 
-    own = penalty.least_subgradient(params, point.gradient)
+    own = penalty.least_subgradient(params, point.gradient) / units
     state = 1, jnp.tile(own, (count, 1)), jax.nn.one_hot(0, count, dtype=own.dtype), own, 0 * own[0]
     state = lax.while_loop(lambda s: (s[0] < count) & ~cancels(s) & jnp.isfinite(s[4]), probe, state)
-    return cancels(state) & (state[4] > jnp.abs(state[1]).max() / 4)
+    # Along a column that varies by less than this, all gradients cancel, wherever the minimum is.
+    resolved = flat.objective.least_spread(flat.dtype) > 4 * small
+    return resolved & cancels(state) & (state[4] > jnp.abs(state[1]).max() / 4)

@@ -21,6 +21,7 @@ from jaxrisk.passes.tiles import Tile
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.model import Model
 from jaxrisk.problems.objective import Flat
+from jaxrisk.problems.stationarity import SOFT, Newton
 from jaxrisk.solvers import wolfe
 from jaxrisk.solvers.descent import Method, Move
 
@@ -52,7 +53,10 @@ class _Memory(NamedTuple):
 
 
 def _linearized(flat: Flat, model: Model, params: Array, units: Array) -> tuple[_Model, Array]:
-    """The model at `params` in units of at least `units`, and the sizes of the Jacobian's columns."""
+    """The model at `params` in units of at least `units`, and the sizes of the Jacobian's columns.
+
+    Those are NaN if a direction is too soft for the model to show what it would gain.
+    """
     source, size, outputs = model.source(), len(params), model.action().size
     ridge, eps = 2 * flat.penalty.l2, epsilon(params)
 
@@ -74,13 +78,16 @@ def _linearized(flat: Flat, model: Model, params: Array, units: Array) -> tuple[
             jnp.nan_to_num(root / jnp.where(units > 0, units, 1)[None]), full_matrices=False
         )
         values, vectors, noise = singular**2, vectors.T, (32 * eps) ** 2
+        soft = (SOFT * eps) ** 2
     else:
         work = outputs * max(model.work(), size * flat.dtype.itemsize)
         hessian = add_diagonal(source.sum(gram, work), ridge)
         scale = jnp.sqrt(jnp.diagonal(hessian))
         units = jnp.maximum(units, scale)
         divisor = jnp.where(units > 0, units, 1)
-        (values, vectors), noise = jnp.linalg.eigh(hessian / divisor[:, None] / divisor[None]), eps
+        values, vectors = jnp.linalg.eigh(hessian / divisor[:, None] / divisor[None])
+        noise, soft = eps, SOFT * eps
+    scale = jnp.where(values.min() > soft * values.max(), scale, jnp.nan)
     # Along a direction that the data do not fix, the gradient is rounding error and must move nothing.
     values = jnp.where(values > noise * values.max(), values, jnp.maximum(eps * values.max(), eps**4))
     return _Model(values, vectors, units), scale
@@ -149,7 +156,8 @@ def marquardt(flat: Flat, model: Model) -> Method:
         state = start, memory.radius, jnp.int32(0), jnp.array(False)
         point, radius, trials, _ = lax.while_loop(lambda s: ~s[3] & (s[2] < _MOST_TRIALS), attempt, state)
         linear, scale = _linearized(flat, model, point.params, units)
-        along = matmul(point.gradient / jnp.where(linear.units > 0, linear.units, 1), linear.vectors)
+        divisor = jnp.where(linear.units > 0, linear.units, 1)
+        along = matmul(point.gradient / divisor, linear.vectors)
         expected = inner(along, along / linear.values) / 2
         reach = jnp.linalg.norm(linear.units * point.params)
         radius = jnp.where(started, radius, jnp.where(reach > 0, reach, jnp.sqrt(2 * point.objective)))
@@ -157,8 +165,9 @@ def marquardt(flat: Flat, model: Model) -> Method:
         idle = jnp.where(gained, 0, memory.idle + 1)
         stuck = (idle >= _PATIENCE) | started & (point.params == start.params).all()
         memory = _Memory(linear, radius, jnp.fmin(expected, memory.least), idle)
-        trusted = (_FADED * scale >= linear.units).all()
-        return Move(point, memory, trials + 1, expected, stuck, scale=jnp.where(trusted, scale, jnp.nan))
+        scale = jnp.where((_FADED * scale >= linear.units).all(), scale, jnp.nan)
+        newton = Newton(-matmul(linear.vectors, along / linear.values) / divisor, expected, scale)
+        return Move(point, memory, trials + 1, expected, stuck, newton=newton)
 
     still, one = jnp.zeros_like(flat.start), jnp.ones((), flat.dtype)
     unknown = _Model(still + 1, jnp.zeros((len(still),) * 2, flat.dtype), still)

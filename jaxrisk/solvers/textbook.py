@@ -24,6 +24,8 @@ class _State(NamedTuple):
     first: Array
     """The objective at the start, or +∞ before that is known."""
     best: Best | None
+    lost: Any
+    """Whether unwatched steps diverged, so that the run has gone back to its start."""
 
 
 def iterate(
@@ -31,10 +33,12 @@ def iterate(
 ) -> Progress:
     """Run from `progress` until the objective is near `floor`, a lower bound on the infimum.
 
-    Unless `watched`, a method that descends takes all steps without a look at the objective.
+    Unless `watched`, a method that descends takes all steps without a look at the objective. If they
+    diverge, the best point that it knows is its start.
     """
     problem, update, memory, descends = iteration
-    params, watched = progress.params, watched or not descends
+    origin = params = progress.params
+    watched = watched or not descends
     memory = memory(params) if callable(memory) else memory
     if not watched:
         steps = jnp.asarray(limits.max_steps, jnp.int32)
@@ -58,21 +62,23 @@ def iterate(
             problem, point
         )
         progress = progress.with_gap(jnp.maximum(point.objective - floor, 0) + point.rounding)
-        progress = progress.ending(
-            ~point.finite, jnp.where(progress.steps > 0, Status.STALLED, driver.failure(point))
-        )
+        progress = progress.ending(~point.finite, driver.failure(point)).ending(state.lost, Status.STALLED)
         # A bound that is no bound lets the objective rise. That step is not taken.
-        rose = started & (limits.tol > 0) & ~(point.objective <= old.objective + 2 * point.rounding)
-        rose = rose if descends else started & ~point.finite
-        progress = choose(rose, old.ending(True, Status.STALLED), progress)
+        rose = descends & (limits.tol > 0) & (point.objective > old.objective + 2 * point.rounding)
+        progress = choose(started & (rose | ~point.finite), old.ending(True, Status.STALLED), progress)
         trial, memory = update(point, state.memory) if watched else (point.params, state.memory)
         enough = jnp.maximum(driver.target(problem, point, limits), 4 * point.rounding)
         progress = progress.ending(progress.gap <= enough, Status.OK)
         still = watched & descends & (trial == point.params).all()
         progress = progress.ending(still & (limits.tol > 0), Status.STALLED)
         first = jnp.where(started, state.first, point.objective)
-        return _State(progress, trial, memory, point, first, driver.lower(state.best, progress))
+        after = _State(progress, trial, memory, point, first, driver.lower(state.best, progress), state.lost)
+        if watched:
+            return after
+        back = state._replace(progress=old._replace(steps=0 * old.steps), trial=origin, lost=jnp.array(True))
+        return choose(~point.finite & (old.steps > 0), back, after)
 
-    start, best = unexplored(params), None if descends else progress.as_best()
-    end = driver.drive(step, _State(progress, params, memory, start, start.objective, best), limits)
+    start, best = unexplored(params), progress.as_best() if watched else None
+    state = _State(progress, params, memory, start, start.objective, best, jnp.array(False))
+    end = driver.drive(step, state, limits)
     return driver.settled(end.progress, end.best, end.first, limits.tol)

@@ -105,7 +105,9 @@ def fit(case, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", jxr.RiskWarning)
         result = jxr.fit_linear(case.loss, case.x, case.y, intercept=case.intercept, **arguments, **options)
-    silent = result.status == jxr.Status.OK or options.get("tol") == 0
+    silent = result.status == jxr.Status.OK or (
+        options.get("tol") == 0 and result.status != jxr.Status.STALLED
+    )
     assert [warning.category for warning in caught] == ([] if silent else [jxr.RiskWarning])
     return result
 

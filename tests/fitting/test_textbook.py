@@ -154,6 +154,14 @@ def test_a_constant_that_is_no_bound_stalls_without_a_rise():
     check_gap(case, result, reference.minimum(case))
 
 
+@pytest.mark.parametrize("history", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_steps_that_overflow_go_back_to_the_best_point(history):
+    case = CASES["ridge"]
+    result = fit(case, solver=GradientDescent(0.01), tol=0.0, max_steps=200, history=history)
+    assert result.status == jxr.Status.STALLED and result.steps == 0 and not parameters(result).any()
+    check_gap(case, result, reference.minimum(case))
+
+
 def test_backtracking_reaches_the_minimum_without_a_bound():
     case = lopsided("poisson")
     reference.check(case, fit(case, solver=GradientDescent(), history=True))

@@ -67,6 +67,25 @@ def test_kinked_penalties_on_enough_rows_to_rehearse():
     assert fit.gap == np.inf and np.diff(fit.history).max() < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("loss", "columns"), [(Squared(), 3), pytest.param(Logistic(), 40, marks=pytest.mark.slow)], ids=str
+)
+def test_a_column_far_from_zero_is_solved_or_not_called_ok(loss, columns):
+    x = np.c_[X, np.tile(X[:, 2:], columns - 3)].astype(np.float32)
+    y = Y if isinstance(loss, Squared) else (Y > 0) ^ (np.arange(50) % 5 == 0)
+
+    def fit(shift, start):
+        line = jxr.Linear(np.full(columns, start, np.float32))
+        return jxr.fit_model(line, loss, x + np.float32(shift * np.eye(columns)[1]), y)
+
+    least = float(fit(0, 0).objective)
+    for start in (0, 1):
+        assert fit(1e3, start).objective == pytest.approx(least, rel=1e-3)
+        for shift in (1e5, 1e6):
+            with pytest.warns(jxr.RiskWarning, match="Subtract its mean.*STALLED"):
+                fit(shift, start)
+
+
 def test_frozen_leaves_and_bad_values():
     start = jxr.Linear(ZERO, 5.0)
     options = {"trainable": eqx.tree_at(lambda p: (p.coef, p.intercept), start, (True, False))}

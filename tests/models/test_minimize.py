@@ -49,6 +49,13 @@ def test_ok_means_stationary_at_any_scale(dtype):
     np.testing.assert_allclose(solved("valley", shift=1e6).params, 1, atol=1e-2)
 
 
+@pytest.mark.slow
+def test_a_direction_that_the_hessian_loses_in_rounding_is_not_flat():
+    t = np.linspace(-1, 1, 50, dtype=np.float32)
+    with pytest.warns(jxr.RiskWarning, match="center.*STALLED"):
+        jxr.minimize(lambda p: jnp.mean((p[0] * (t + 1e6) + p[1] - t) ** 2), [0, 0])
+
+
 def test_bad_starts():
     with pytest.warns(jxr.RiskWarning, match="INFINITE"):
         assert solved("wall", [-1, 1]).params.tolist() == [-1, 1]

@@ -1,5 +1,6 @@
 """Every kind of data gives the result of a dense array on one device."""
 
+import collections
 import contextlib
 import re
 
@@ -17,7 +18,7 @@ from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 
 import jaxrisk as jxr
-from jaxrisk.passes.storage import reader
+from jaxrisk.passes.storage import compressed, reader
 
 ROWS, COLUMNS = 8000, 6
 LOGISTIC, PENALTY = jxr.losses.Logistic(), jxr.penalties.L2(1e-3)
@@ -146,6 +147,28 @@ def test_a_fit_and_its_invalid_rows(store):
     x[row, 5] = np.nan
     with pytest.raises(ValueError, match=f"NaN in row {row}, column 5"):
         fit()
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "sparse"])
+def test_a_gaussian_keeps_float64_in_32_bit_mode(store):
+    x, _, weights = sample()
+    x[:, 5] = 1.7e9 + np.arange(ROWS) / 1024
+    with jax.enable_x64(False):
+        found = jxr.laws.gaussian_mle(*store(x), weights=weights)
+    kept = weights > 0
+    np.testing.assert_allclose(found.cov, np.cov(x[kept].T, aweights=weights[kept], bias=True), atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["sparse"])
+def test_a_list_of_members_packs_a_sparse_matrix_once(store, monkeypatch):
+    calls, packed = [], compressed.packed
+    monkeypatch.setattr(compressed, "packed", lambda *given: calls.append(given) or packed(*given))
+    x, y, weights = sample()
+    coefs = np.linspace(-1, 1, 3 * COLUMNS).reshape(3, COLUMNS)
+    lazy = collections.UserList(map(jxr.Linear, coefs))
+    risks = jxr.empirical_risks(lazy, LOGISTIC, *store(x, y), weights=weights)
+    np.testing.assert_allclose(risks, [logistic_risk(coef, x, y, weights)[0] for coef in coefs], rtol=1e-13)
+    assert len(calls) == 1
 
 
 def traffic(compiled):

@@ -1,5 +1,7 @@
 """Learning curves and the examples, against theory and SciPy."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,6 +159,35 @@ def test_a_curve_refuses_the_derivative_of_discrete_draws():
     with pytest.raises(ValueError, match="discrete draw"):
         jax.eval_shape(jax.grad(excess), 0.5, 0.0)
     jax.eval_shape(jax.grad(excess, 1), 0.5, 0.0)
+
+
+def chosen(x, y):
+    return jxr.select(jxr.stack([jxr.Linear([0.0]), jxr.Linear([1.0])]), losses.Squared(), x, y).predictor
+
+
+@pytest.mark.parametrize(
+    ("rule", "jumps"),
+    [
+        (lambda x, y: jxr.Linear([0.0], jnp.where(jnp.abs(y.mean()) > 1, y.mean(), 0)), True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (chosen, True),
+                (lambda x, y: jxr.Linear(jnp.linalg.solve(x.T @ x, y @ x), jnp.median(y)), False),
+                (lambda x, y: jxr.Linear(jnp.linalg.lstsq(x, y)[0]), False),
+                (lambda x, y: jxr.fit_linear(losses.Squared(), x, y), False),
+            ]
+        ),
+    ],
+    ids=["threshold", "select", "solve", "lstsq", "fit"],
+)
+def test_a_curve_refuses_the_derivative_of_a_rule_that_jumps(rule, jumps):
+    def excess(slope):
+        law = laws.Joint(laws.Normal([0.0], 1.0), lambda x: laws.Normal(slope * x[0], 1.0))
+        return jxr.learning_curve(rule, losses.Squared(), law, sizes=[4], replicates=2, key=KEY).excess.mean()
+
+    with pytest.raises(ValueError, match="jumps") if jumps else nullcontext():
+        jax.eval_shape(jax.grad(excess), 0.5)
 
 
 @pytest.mark.slow

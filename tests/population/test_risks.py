@@ -247,6 +247,44 @@ def test_a_switch_allows_as_many_derivatives_as_its_pieces_share(function, deriv
             jax.eval_shape(derivative, 0.5)
 
 
+def test_draws_give_no_derivative_in_a_probability_of_zero():
+    def slopes(p):
+        def risk(p):
+            found = (
+                jxr.conditional_risk(0.0, losses.Squared(), law, key=KEY, draws=4096).value
+                for law in (laws.Categorical(p), laws.Bernoulli(p[2]))
+            )
+            return jnp.stack(list(found))
+
+        return jax.jacfwd(risk)(p), jax.jacrev(risk)(p)
+
+    for found in jax.jit(slopes)(jnp.array([0.5, 0.5, 0.0])):
+        np.testing.assert_allclose(found, [[-0.5, 0.5, np.nan], [0, 0, np.nan]], atol=0.02)
+
+
+class Outside(losses.Loss):
+    indicator = True
+
+    def value(self, action, label):
+        return jnp.where(jnp.abs(action - label) > 1, 1.0, 0.0)
+
+    def bayes_action(self, labels, weights):
+        return labels[jnp.argmax(weights)]
+
+
+def test_an_indicator_of_ones_own_is_stepwise_everywhere():
+    def least(p):
+        law = laws.Joint(laws.Normal(0, 1), lambda x: laws.Discrete([0.0, 5.0], jnp.stack([p, 1 - p])))
+        return jxr.bayes_risk(Outside(), law).value
+
+    with pytest.raises(ValueError, match="kink"):
+        jax.eval_shape(jax.hessian(least), 0.3)
+    with pytest.raises(ValueError, match="flat or jumps"):
+        jxr.fit_linear(Outside(), [[0.0]], [0.0])
+    with pytest.raises(ValueError, match="flat or jumps"):
+        jxr.fit_model(jxr.Linear([0.0]), Outside(), [[0.0]], [0.0])
+
+
 def test_a_kink_of_ones_own_refuses_a_second_derivative():
     def risk(a):
         return jxr.conditional_risk(a, lambda a, y: jnp.abs(a - y), laws.Normal(0, 1)).value

@@ -41,6 +41,25 @@ def positive_product(left: Array, right: Array) -> Array:
     return left * right + _underflow(*lax.stop_gradient((left, right)))
 
 
+@jax.custom_jvp
+def _undrawn(probabilities: Array) -> Array:
+    """0, with the derivative NaN in each probability of 0: no draw meets that outcome, to tell its loss."""
+    return jnp.zeros((), probabilities.dtype)
+
+
+@_undrawn.defjvp
+def _undrawn_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    never = primals[0] == 0
+    # Unlike a product with NaN, a linear solve can spare the directions that leave those outcomes alone.
+    change = lax.custom_linear_solve(
+        lambda move: move,
+        tangents[0],
+        lambda _, move: jnp.where(never & (move != 0), jnp.nan, jnp.zeros_like(move)),
+        lambda _, move: jnp.where(never, jnp.nan, jnp.zeros_like(move)),
+    )
+    return _undrawn(*primals), change.sum()
+
+
 def _read_probabilities(value: Any, name: str) -> Any:
     array = read_parameter(value, name)
     if array.ndim != 1 or not array.size:
@@ -90,7 +109,9 @@ class Tabulated(Law):
         reached = lax.cummax(jnp.where(fixed > 0, jnp.cumsum(fixed), 0))
         method = "compare_all" if len(fixed) <= _FEW else "scan"
         index = jnp.searchsorted(reached, uniforms[:, 0] * reached[-1], method=method)
-        return jax.tree.map(lambda a: a[index], points), weights[index] / fixed[index]
+        return jax.tree.map(lambda a: a[index], points), weights[index] / fixed[index] + _undrawn(
+            self.table()[1]
+        )
 
     def shapes(self) -> Any:
         return jax.ShapeDtypeStruct((), jnp.result_type(int))
@@ -146,7 +167,8 @@ class Bernoulli(Tabulated):
         p = floats(self.p).reshape(())
         ones = uniforms[:, 0] < p
         chances = jnp.where(ones, p, 1 - p)
-        return ones.astype(int), unless_invalid((p >= 0) & (p <= 1), chances / lax.stop_gradient(chances))
+        weights = chances / lax.stop_gradient(chances) + _undrawn(self.table()[1])
+        return ones.astype(int), unless_invalid((p >= 0) & (p <= 1), weights)
 
     def narrowed(self) -> Law:
         return eqx.tree_at(lambda law: law.p, self, _narrowed(self.p))

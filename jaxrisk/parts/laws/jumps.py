@@ -31,11 +31,13 @@ _MOST_PARTS = 96
 # `relu` has at most this many equations; special functions have more, and switch between approximations.
 _SHORT = 8
 _CALLS = {"jit", "pjit", "closed_call", "checkpoint", "remat2"}
+# These choose pivots, or cut off a singular value that is rounding, and yet solve one smooth problem.
+_SOLVERS = {"lu", "_lstsq"}
 
 _JUMP = (
     "This derivative cannot be taken: the integrand jumps (through a 0-1 loss, a threshold, an argmax or a "
     "discrete draw) at a place that moves with the differentiated parameter, and no node or draw sees that. "
-    "Use a continuous loss and predictor, and laws such as Bernoulli in place of a Sampler's discrete draws; "
+    "Use a continuous loss, predictor and rule, and laws such as Bernoulli for a Sampler's discrete draws; "
     "write a kink with jnp.maximum or jnp.abs; or apply jax.lax.stop_gradient."
 )
 _KINK = (
@@ -141,6 +143,8 @@ class _Reading:
 
     def equation(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
         name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        if _SOLVERS & {name, equation.params.get("name")}:
+            return [_unknown(v, _union([*map(self.settled, inputs)])) for v in equation.outvars]
         if name in _CALLS and inner:
             return self.program(inner[0], inputs)
         if _is_copy(equation, inputs):

@@ -39,6 +39,11 @@ class Loss(Readable):
     labelled: ClassVar[bool] = True
     """False for a loss that is called with `y=None`."""
 
+    @property
+    def stepwise(self) -> bool:
+        """Whether the loss is flat between jumps. No fit can follow it, and quadrature misses its jumps."""
+        return self.indicator
+
     @abc.abstractmethod
     def value(self, action: Array, label: Any) -> Array:
         """The loss of one row, whose shapes `align` has settled and whose label `accepts` has passed."""
@@ -159,3 +164,13 @@ class PiecewiseLoss(ConvexLoss):
         """As for any convex loss, measured from the kink so that large labels do not cancel."""
         support = times(slope, action - self.kink(label) - self.softness * slope / 2)
         return self.value(action, label) - support.sum()
+
+
+def is_stepwise(loss: Any) -> bool:
+    """Whether the loss declares that it jumps."""
+    return isinstance(loss, Loss) and loss.stepwise
+
+
+def is_sharp(loss: Any) -> bool:
+    """Whether the loss declares a kink."""
+    return isinstance(loss, PiecewiseLoss) and not loss.softness

@@ -71,6 +71,7 @@ class Cost(Loss):
     """
 
     labels: ClassVar[str] = _CLASS_LABELS
+    stepwise: ClassVar[bool] = True
     matrix: Setting
 
     def __init__(self, matrix: Any) -> None:

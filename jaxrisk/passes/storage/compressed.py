@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrisk.parts.arrays import narrowable
+from jaxrisk.passes.storage.packets import Packets, packed
 from jaxrisk.passes.storage.reader import Reader
 
 # Rows read to find the columns that may have no zeros.
@@ -25,6 +26,13 @@ class Compressed(Reader):
             own = own.copy()
             own.sum_duplicates()
         super().__init__(own, name)
+        self._packets: dict = {}
+
+    def by_rows(self, dtype: Any) -> Packets:
+        """The entries, which are packed once for all the predictors that a call scores."""
+        if dtype not in self._packets:
+            self._packets[dtype] = packed(self.source, dtype)
+        return self._packets[dtype]
 
     def _slice(self, start: int, stop: int) -> Any:
         return self.source[start:stop].toarray()

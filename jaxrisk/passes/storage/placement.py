@@ -55,13 +55,13 @@ def narrowed_rows(rows: Any, name: str, *, as_float: bool, kept: Any = None) -> 
 
 def for_products(x: Any) -> Any:
     """The rows that a linear predictor is scored on: a sparse matrix stays sparse."""
-    return sparse(x.source, columns=False) if isinstance(x, Compressed) else x
+    return sparse(x, columns=False) if isinstance(x, Compressed) else x
 
 
 def placed(x: Any) -> Any:
     """A matrix in a form that several compiled calls can read without copying it again."""
     if isinstance(x, Reader):
-        return sparse(x.source, columns=True) if isinstance(x, Compressed) else streamed(x)
+        return sparse(x, columns=True) if isinstance(x, Compressed) else streamed(x)
     if not isinstance(x, np.ndarray) or x.nbytes <= tile_bytes() // 8:
         return x
     if (view := shared(x)) is not None:

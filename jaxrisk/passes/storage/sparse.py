@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.precision import float_dtype, matmul
 from jaxrisk.passes.storage.base import Stored, take_rows
+from jaxrisk.passes.storage.compressed import Compressed
 from jaxrisk.passes.storage.packets import Packets, packed
 
 
@@ -112,11 +113,11 @@ class Centered(Stored):
         return self._masked(dense.at[where].add(stored.values, mode="drop"))
 
 
-def sparse(matrix: Any, *, columns: bool) -> Sparse:
-    """A SciPy CSR matrix without duplicates, for compiled code. A fit needs its `columns` as well."""
-    dtype = float_dtype(matrix)
+def sparse(matrix: Compressed, *, columns: bool) -> Sparse:
+    """The matrix for compiled code. A fit needs its `columns` as well."""
+    dtype = float_dtype(matrix.source)
     if not columns:
-        return Sparse(matrix.shape, dtype, jax.device_put(packed(matrix, dtype)), None)
+        return Sparse(matrix.shape, dtype, jax.device_put(matrix.by_rows(dtype)), None)
     with ThreadPoolExecutor(1) as thread:
-        across = thread.submit(lambda: packed(matrix.tocsc(), dtype))
-        return Sparse(matrix.shape, dtype, *jax.device_put((packed(matrix, dtype), across.result())))
+        across = thread.submit(lambda: packed(matrix.source.tocsc(), dtype))
+        return Sparse(matrix.shape, dtype, *jax.device_put((matrix.by_rows(dtype), across.result())))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrisk.parts.arrays import AnyArray, narrowable
-from jaxrisk.parts.losses.base import Loss
+from jaxrisk.parts.losses.base import Loss, is_stepwise
 from jaxrisk.parts.meshes import on_host
 from jaxrisk.passes.storage.placement import as_rows, in_memory, narrowed_rows
 
@@ -27,6 +27,16 @@ def check_loss(loss: Any) -> None:
         raise TypeError(f"loss is the class {loss.__name__}; pass an instance, such as {loss.__name__}().")
     if not callable(loss):
         raise TypeError(f"loss must be callable as loss(action, label), but is {type(loss).__name__}.")
+
+
+def check_has_slopes(loss: Any) -> None:
+    """Refuse to fit a loss whose gradient is 0 wherever it has one."""
+    if is_stepwise(loss):
+        raise ValueError(
+            f"{type(loss).__name__} is flat or jumps, so no slope leads to its minimum. Fit Logistic, "
+            "Hinge or Softmax, with weights for any costs, and score with it; or choose among given "
+            "predictors with jxr.select."
+        )
 
 
 def _is_nested_numbers(node: Any) -> bool:
@@ -82,6 +92,11 @@ def read_sample(loss: Any, x: Any, y: Any, weights: Any, *, matrix: bool) -> Sam
         if _row_count(y, "y") != count:
             raise ValueError(f"x has {count} rows, but y has {_row_count(y, 'y')}.")
     return Sample(x, y, read_per_row(weights, "weights", count))
+
+
+def asks_for_float64(x: Any) -> bool:
+    """Whether `x` is float64 or integer data on the host, in memory or not."""
+    return not isinstance(x, jax.Array) and (x.dtype == np.float64 or x.dtype.kind in "biu")
 
 
 def narrowed_weights(weights: AnyArray | None) -> AnyArray | None:

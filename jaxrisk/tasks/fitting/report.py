@@ -45,7 +45,7 @@ def _explain(fit: Fit, data: Data, sample: Sample, tol: Any) -> str:
             "The objective or its gradient is NaN at the starting point. Check that the loss and the penalty "
             f"are defined there, and that x, y and offset do not overflow {float_dtype(data.x)}."
         )
-    if status == Status.OK or (tol == 0 and status != Status.INFINITE):
+    if status == Status.OK or (tol == 0 and status not in (Status.INFINITE, Status.STALLED)):
         return ""
     distance = f"The objective, {float(fit.objective):.6g}, is within {float(fit.gap):.2g} of its infimum."
     falling = np.any(fit.direction.coef) or np.any(fit.direction.intercept)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxrisk.parts.arrays import as_array, narrowable
 from jaxrisk.parts.columns import listed, names_of
 from jaxrisk.parts.losses.base import ConvexLoss
-from jaxrisk.parts.losses.scores import Cost, LogLoss, NegativeLogDensity, ZeroOne
+from jaxrisk.parts.losses.scores import LogLoss, NegativeLogDensity
 from jaxrisk.parts.losses.softmax import Softmax
 from jaxrisk.parts.losses.undeclared import Undeclared
 from jaxrisk.parts.meshes import on_any_mesh, on_host
@@ -27,19 +27,22 @@ from jaxrisk.problems.building import Data
 from jaxrisk.solvers.base import Solver
 from jaxrisk.solvers.driver import Limits
 from jaxrisk.tasks.boundary.report import warn
-from jaxrisk.tasks.boundary.sample import Sample, host_kept, narrowed, read_per_row, read_sample
+from jaxrisk.tasks.boundary.sample import (
+    Sample,
+    asks_for_float64,
+    check_has_slopes,
+    host_kept,
+    narrowed,
+    read_per_row,
+    read_sample,
+)
 from jaxrisk.tasks.fitting.plan import FIRST_ORDER_STEPS, Plan, check_affordable, too_many_parameters
 from jaxrisk.tasks.fitting.solving import Job
 
 T = TypeVar("T")
 
 _SAVED_INDEX = {"Unnamed: 0", "__index_level_0__"}
-_STEPWISE = (
-    "is flat or jumps, so no slope leads to its minimum. Fit Logistic, Hinge or Softmax and score with it"
-)
 _UNFITTABLE = {
-    ZeroOne: f"{_STEPWISE}, or choose among given predictors with jxr.select",
-    Cost: f"{_STEPWISE}; weights can carry the costs",
     LogLoss: "takes probabilities, which a linear predictor does not give. Use Logistic or Softmax",
     NegativeLogDensity: "takes log densities, which a linear predictor does not give. "
     "Use Squared, Poisson or Gamma",
@@ -80,6 +83,7 @@ def _largest_label(y: Any, weights: Any) -> np.ndarray:
 def _fittable(loss: Any, sample: Sample, init: Any) -> tuple[ConvexLoss, tuple[int, ...]]:
     """The loss as a fit needs it, and the shape of its action."""
     y = sample.y
+    check_has_slopes(loss)
     for kind, reason in _UNFITTABLE.items():
         if isinstance(loss, kind):
             raise ValueError(f"{kind.__name__} {reason}.")
@@ -227,11 +231,8 @@ def enter(
 ) -> T:
     """`task(loss, sample, options, *others)`, in float64 if bare and x is float64 or integer host data."""
     sample = read_sample(loss, x, y, weights, matrix=True)
-    wide = not isinstance(sample.x, jax.Array) and (
-        sample.x.dtype == np.float64 or sample.x.dtype.kind in "biu"
-    )
     if options.offset is not None:
         options = options._replace(offset=in_memory(options.offset, "offset"))
     with progress_bar(options.progress), own_errors(sample.x):
-        result = widened(wide, task, loss, sample, options, *others)
+        result = widened(asks_for_float64(sample.x), task, loss, sample, options, *others)
     return result if (columns := names_of(sample.x)) is None else with_columns(result, columns)

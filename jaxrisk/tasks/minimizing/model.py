@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrisk.parts.columns import names_of
-from jaxrisk.parts.losses.scores import Cost, ZeroOne
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.penalties import other_terms
 from jaxrisk.parts.precision import has_float64, is_bare, widened
@@ -29,7 +28,7 @@ from jaxrisk.problems.objective import split, with_arrays
 from jaxrisk.solvers.majorization import MM
 from jaxrisk.solvers.optimizer import Optax
 from jaxrisk.tasks.boundary.faults import raise_for_entry, raise_for_sample
-from jaxrisk.tasks.boundary.sample import Sample, host_kept, narrowed, read_sample
+from jaxrisk.tasks.boundary.sample import Sample, check_has_slopes, host_kept, narrowed, read_sample
 from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.minimizing.request import Job, read_job, reported
 from jaxrisk.tasks.minimizing.stages import solve
@@ -88,11 +87,7 @@ def _sum_of_others(penalty: Any, predictor: Any) -> Any:
 def _read_model(
     predictor: Any, loss: Any, sample: Sample, penalty: Any, trainable: Any, solver: Any
 ) -> Model:
-    if isinstance(loss, ZeroOne | Cost):
-        raise ValueError(
-            f"{type(loss).__name__} is flat or jumps, so no slope leads to its minimum. "
-            "Fit Logistic, Hinge or Softmax and score with it."
-        )
+    check_has_slopes(loss)
     if penalty is not None and (not callable(penalty) or isinstance(penalty, type)):
         raise TypeError(f"penalty must be callable on the predictor, as L2(0.01) is, but is {penalty!r}.")
     with np.errstate(over="ignore"):
@@ -170,7 +165,7 @@ def fit_model(
             if np.asarray(reached.status) == Status.INVALID:
                 _raise_for_data(model, sample)
             reached = reported(reached, job)
-        params, objective, risk, status, taken, passes, values, _ = reached
+        params, objective, risk, status, taken, passes, values, *_ = reached
         rest = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, model.rest)
         gap = jnp.full((), jnp.inf, objective.dtype)
         return Fit(eqx.combine(params, rest), objective, risk, gap, status, taken, passes, values, None, None)

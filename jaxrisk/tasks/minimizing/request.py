@@ -46,6 +46,8 @@ class Reached(NamedTuple):
     history: Any
     smooth: Any
     """For a polished run, whether it ended `OK` and at no kink of the objective's own."""
+    blind: Any
+    """Whether a column of x lies too far from 0 for any verdict."""
 
 
 def read_job(objective: Objective, solver: Any, tol: Any, max_steps: Any, history: Any, steps: int) -> Job:
@@ -64,11 +66,17 @@ def read_job(objective: Objective, solver: Any, tol: Any, max_steps: Any, histor
     return Job(objective, solver, Limits(tol, max_steps), int(max_steps) + 1 if history else None, judged)
 
 
-def _stalled(job: Job) -> str:
+def _stalled(job: Job, blind: Any) -> str:
+    if blind:
+        return (
+            "A column of x varies so little for its size, as a timestamp may, that rounding hides the way to "
+            "the minimum. Subtract its mean, or use fit_linear, which does."
+        )
     if job.solver is None and job.batch_size is None:
         return (
             "No step lowers the objective, yet the point is not stationary. The objective may have a kink "
-            "there, no minimum, or a wrong gradient. If it is smooth, rescale the parameters or use float64."
+            "there, no minimum, or a wrong gradient. If it is smooth, center any column of the data that "
+            "lies far from 0, such as a timestamp, rescale the parameters, or use float64."
         )
     if isinstance(job.solver, MM):
         return "The update raised the objective or stood still, at no stationary point. Check its majorizer."
@@ -92,7 +100,7 @@ def reported(reached: Reached, job: Job) -> Reached:
     causes = {
         Status.INFINITE: "The objective is +inf at the starting point. Start where it is finite.",
         Status.MAX_STEPS: f"No stationary point was reached in {steps} steps. {remedy}",
-        Status.STALLED: f"{_stalled(job)} The best parameters are kept.",
+        Status.STALLED: f"{_stalled(job, reached.blind)} The best parameters are kept.",
     }
     if status != Status.OK and (job.judged or status != Status.MAX_STEPS):
         warn(f"{causes[status]} (objective {float(reached.objective):.6g}, status {status.name})")

@@ -19,6 +19,7 @@ from jaxrisk.problems.implicit import with_derivative
 from jaxrisk.problems.model import Model
 from jaxrisk.problems.objective import Flat
 from jaxrisk.problems.sensitivity import minimizer_tangent
+from jaxrisk.problems.stationarity import is_blind
 from jaxrisk.solvers import descent, driver, kinks, marquardt, minibatch
 from jaxrisk.solvers.descent import KINKED, Descent, Method
 from jaxrisk.solvers.driver import RUNNING, UNSURE, Limits, Progress
@@ -100,7 +101,12 @@ def _has(state: Any, status: int) -> Any:
 
 
 def _result(job: Job, flat: Flat, progress: Progress) -> Reached:
-    smooth = jnp.array(False)
+    smooth, blind = jnp.array(False), is_blind(flat) & job.judged
+    progress = progress._replace(
+        status=jnp.where(blind & (progress.status == Status.OK), Status.STALLED, progress.status).astype(
+            jnp.int32
+        )
+    )
     if job.polished:
         progress, smooth = descent.polished(flat, progress, job.limits.tol)
     params, objective, risk, history = jax.tree.map(
@@ -109,7 +115,7 @@ def _result(job: Job, flat: Flat, progress: Progress) -> Reached:
     )
     passes = jnp.ceil(progress.passes).astype(jnp.int32)
     return Reached(
-        flat.unravel(params), objective, risk, progress.status, progress.steps, passes, history, smooth
+        flat.unravel(params), objective, risk, progress.status, progress.steps, passes, history, smooth, blind
     )
 
 
@@ -205,7 +211,7 @@ _solve_whole = compiled(_solve, "whole")
 def _tangent(job: Job, moves: Job, reached: Reached) -> Reached:
     params, objective, risk = minimizer_tangent(job, moves, reached.params, reached.smooth)
     history = None if reached.history is None else objective * jnp.full_like(reached.history, jnp.nan)
-    return Reached(params, objective, risk, None, None, None, history, None)
+    return Reached(params, objective, risk, None, None, None, history, None, None)
 
 
 def solve(job: Job) -> Reached:

@@ -15,7 +15,7 @@ from jaxrisk.parts.laws.continuous import Continuous
 from jaxrisk.parts.laws.finite import Categorical, Finite
 from jaxrisk.parts.laws.groups import Groups
 from jaxrisk.parts.laws.joint import Joint
-from jaxrisk.parts.losses.base import ConvexLoss, Loss, PiecewiseLoss
+from jaxrisk.parts.losses.base import ConvexLoss, Loss, is_sharp, is_stepwise
 from jaxrisk.parts.losses.classes import probabilities
 from jaxrisk.parts.losses.regression import Absolute, Pinball, Squared
 from jaxrisk.parts.losses.scores import Cost, LogLoss, ZeroOne
@@ -44,7 +44,7 @@ class Decision(eqx.Module):
     @property
     def stepwise(self) -> bool:
         """Whether the best action jumps as the law changes."""
-        return self.actions is not None or isinstance(self.loss, ZeroOne | Cost) or is_sharp(self.loss)
+        return self.actions is not None or is_stepwise(self.loss) or is_sharp(self.loss)
 
     def best(self, labels: Any, weights: Array, *, vector: bool = False) -> Array:
         """The action of least risk on weighted labels; NaN, or no class, if they are invalid."""
@@ -89,11 +89,6 @@ class Decision(eqx.Module):
         if declared is None and not (isinstance(loss, ConvexLoss) and labels.ndim == 1):
             raise _undeclared(loss)
         return _root(loss, labels, weights) if declared is None else declared
-
-
-def is_sharp(loss: Any) -> bool:
-    """Whether the loss declares a kink."""
-    return isinstance(loss, PiecewiseLoss) and not loss.softness
 
 
 def unless(valid: Any, action: Array) -> Array:

@@ -14,13 +14,14 @@ from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.ensembles import is_listed
 from jaxrisk.parts.laws.base import NODES, Law, is_pair, raise_for_weights, read_law, sampled
 from jaxrisk.parts.laws.jumps import fixed_guard
+from jaxrisk.parts.losses.base import is_stepwise
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.settings import read_count, read_key
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.tiles import even_size, tile_bytes
 from jaxrisk.tasks.boundary.report import warn
 from jaxrisk.tasks.boundary.sample import check_loss
-from jaxrisk.tasks.population.integration import DRAWS, is_stepwise, value_only
+from jaxrisk.tasks.population.integration import DRAWS, Integration, value_only
 from jaxrisk.tasks.population.result import LearningCurve
 from jaxrisk.tasks.population.risks import expected, member_risks, raise_infinite, rival
 from jaxrisk.tasks.population.rules import Learned, as_ensemble, joined, learn
@@ -51,7 +52,10 @@ def _samples(law: Law, key: Array, first: Any, lanes: int, rows: int) -> tuple[t
     return jax.vmap(one)(first + jnp.arange(lanes))
 
 
-def _learn_all(rule: Callable, loss: Any, law: Law, sizes: list[int], replicates: int, key: Array) -> list:
+def _learn_all(
+    rule: Callable, loss: Any, how: Integration, sizes: list[int], replicates: int, key: Array
+) -> list:
+    law = how.law
     row_bytes = max(law.extent.entries, 1) * jnp.result_type(float).itemsize
     lanes = even_size(replicates, _SAMPLE_TILES * tile_bytes() // (max(sizes) * row_bytes))
     if lanes < replicates and lanes > 16:
@@ -63,7 +67,7 @@ def _learn_all(rule: Callable, loss: Any, law: Law, sizes: list[int], replicates
         if is_bare() and not np.asarray(valid).all():
             number = int(first + np.argmin(valid))
             raise_for_weights(law, *sampled(law, jax.random.fold_in(key, number), max(sizes)))
-        return learn(rule, loss, samples, sizes)
+        return learn(rule, loss, samples, sizes, how.random)
 
     firsts = np.arange(0, replicates, lanes, dtype=np.int32)
     if is_bare():
@@ -147,7 +151,7 @@ def learning_curve(
     if is_bare() and np.isinf(np.asarray(best)):
         raise_infinite("the best risk")
 
-    learned = _learn_all(rule, loss, law, sizes, replicates, key)
+    learned = _learn_all(rule, loss, how, sizes, replicates, key)
     whole = joined(learned)
     if whole is None or is_listed(together := as_ensemble(whole)):
         predictors = tuple(map(as_ensemble, learned))

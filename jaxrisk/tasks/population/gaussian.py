@@ -15,16 +15,25 @@ from jaxrisk.parts.laws.base import unless_invalid
 from jaxrisk.parts.laws.continuous import MultivariateNormal, Normal, is_definite
 from jaxrisk.parts.losses.regression import Squared
 from jaxrisk.parts.matrices import epsilon
+from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import is_bare, widened
 from jaxrisk.parts.status import Status
 from jaxrisk.passes import survey
 from jaxrisk.passes.design import Design
-from jaxrisk.passes.storage.placement import as_rows, placed
+from jaxrisk.passes.storage.placement import as_rows, in_memory, placed
+from jaxrisk.passes.storage.streamed import own_errors
 from jaxrisk.passes.weights import signs
 from jaxrisk.problems.building import Data, raw_design
 from jaxrisk.tasks.boundary.faults import raise_for_entry, raise_for_sample
 from jaxrisk.tasks.boundary.report import warn
-from jaxrisk.tasks.boundary.sample import Sample, host_kept, narrowed, read_per_row, read_rows
+from jaxrisk.tasks.boundary.sample import (
+    Sample,
+    asks_for_float64,
+    host_kept,
+    narrowed,
+    read_per_row,
+    read_rows,
+)
 from jaxrisk.tasks.population.result import GaussianFit
 
 # The rounding error of a computed correlation, in units of ε.
@@ -46,11 +55,13 @@ def _about(design: Design) -> tuple[Array, Array, Array]:
 
 @compiled
 def _moments(x: Any, weights: Any, differentiable: bool) -> tuple[Array, Array, Array]:
-    usable = None
+    data, usable = Data(x, None, weights, None, Squared(), None, True, ()), None
     if differentiable and weights is not None:
         # A finite row of weight 0 is still read, for the derivative in its weight.
-        usable = signs(weights)[0] | jnp.isfinite(x).all(axis=1)
-    design, valid = raw_design(Data(x, None, weights, None, Squared(), None, True, ()), usable)
+        rows = raw_design(data._replace(weights=None))[0]
+        sums = rows.map(lambda batch: batch.times(jnp.ones(rows.width, rows.dtype)))
+        usable = signs(weights)[0] | jnp.isfinite(sums)
+    design, valid = raw_design(data, usable)
     rough = survey.roughly_standardized(jax.tree.map(lax.stop_gradient, design))
     design = design.replace(center=rough.center, scale=rough.scale)
     mean, cov, far = _about(design)
@@ -83,7 +94,7 @@ def _report(sample: Sample, cov: np.ndarray, status: int) -> None:
 def _fit(sample: Sample, scalar: bool) -> GaussianFit:
     x, _, weights = narrowed(sample, x_as_float=True)
     bare = is_bare()
-    mean, cov, status = _moments(placed(x) if bare else x, weights, isinstance(weights, jax.core.Tracer))
+    mean, cov, status = _moments(placed(x), weights, isinstance(weights, jax.core.Tracer))
     law: Any = None
     if bare and (code := int(status)) != Status.OK:
         _report(sample, np.asarray(cov), code)
@@ -95,6 +106,7 @@ def _fit(sample: Sample, scalar: bool) -> GaussianFit:
     return GaussianFit(mean, cov, law, status)
 
 
+@on_any_mesh
 def gaussian_mle(x: Any, *, weights: Any = None) -> GaussianFit:
     """The mean Σ wᵢxᵢ / Σ wᵢ and the covariance Σ wᵢ(xᵢ − mean)(xᵢ − mean)ᵀ / Σ wᵢ, with their law.
 
@@ -106,8 +118,9 @@ def gaussian_mle(x: Any, *, weights: Any = None) -> GaussianFit:
     ([4.0], [[5.0]])
     """
     x = as_rows(x, "x")
-    rows = read_rows(x[:, None] if x.ndim == 1 else x, matrix=True)
+    rows = read_rows(in_memory(x, "x")[:, None] if x.ndim == 1 else x, matrix=True)
     if not rows.shape[1]:
         raise ValueError("x has no columns.")
-    wide = isinstance(rows, np.ndarray) and (rows.dtype == np.float64 or rows.dtype.kind in "biu")
-    return widened(wide, _fit, Sample(rows, None, read_per_row(weights, "weights", len(rows))), x.ndim == 1)
+    sample = Sample(rows, None, read_per_row(weights, "weights", len(rows)))
+    with own_errors(rows):
+        return widened(asks_for_float64(rows), _fit, sample, x.ndim == 1)

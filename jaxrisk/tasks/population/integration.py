@@ -15,8 +15,7 @@ from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.laws.base import NODES, Law, is_pair, raise_for_weights, read_law, uniforms_from
 from jaxrisk.parts.laws.joint import Joint
 from jaxrisk.parts.laws.quadrature import VARIANTS
-from jaxrisk.parts.losses.base import Loss
-from jaxrisk.parts.losses.scores import Cost
+from jaxrisk.parts.losses.base import Loss, is_stepwise
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.settings import read_count, read_key
 from jaxrisk.tasks.population.result import Estimate
@@ -174,11 +173,6 @@ def integration(law: Any, loss: Any, key: Any, draws: Any, role: str = "sample")
     draws = DRAWS if draws is None else read_count(draws, "draws", 2)
     rounds = _PLAIN_ROUNDS if extent.opaque else _STRATIFIED_ROUNDS
     return _drawn(law, jax.random.key(0) if key is None else key, draws, rounds, role)
-
-
-def is_stepwise(loss: Any) -> bool:
-    """Whether the loss declares that it jumps."""
-    return isinstance(loss, Cost) or (isinstance(loss, Loss) and loss.indicator)
 
 
 def quadrature(law: Law, loss: Any, size: int, role: str = "sample") -> Integration | None:

@@ -15,14 +15,14 @@ from jaxrisk.parts.control import compiled, compiled_light
 from jaxrisk.parts.ensembles import is_listed, member, member_count
 from jaxrisk.parts.laws.base import NODES, read_arrays
 from jaxrisk.parts.laws.jumps import jump_guard, once_differentiable
-from jaxrisk.parts.losses.base import ConvexLoss, Loss
+from jaxrisk.parts.losses.base import ConvexLoss, Loss, is_sharp
 from jaxrisk.parts.losses.scores import LogLoss
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import has_float64, is_bare, widened
 from jaxrisk.parts.predictors import Linear, check_columns, itself
 from jaxrisk.tasks.boundary.sample import check_loss
 from jaxrisk.tasks.ensemble_risks import empirical_risks
-from jaxrisk.tasks.population.actions import Bayes, FiniteBayes, bayes_rule, is_sharp
+from jaxrisk.tasks.population.actions import Bayes, FiniteBayes, bayes_rule
 from jaxrisk.tasks.population.integration import DRAWS, Integration, Nodes, estimate, integration
 from jaxrisk.tasks.population.result import Decomposition, Estimate
 from jaxrisk.tasks.risk import check_predictor, empirical_risk

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled, compiled_light
 from jaxrisk.parts.ensembles import stack
+from jaxrisk.parts.laws.jumps import jump_guard
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.precision import float_dtype, is_bare
 from jaxrisk.parts.predictors import Linear
@@ -113,7 +114,7 @@ def _largest_bytes(jaxpr: Any) -> int:
     return max([1, *own, *inner])
 
 
-def _learn_traced(rule: Callable, loss: Any, samples: tuple, size: int) -> Learned:
+def _learn_traced(rule: Callable, loss: Any, samples: tuple, size: int, random: tuple = ()) -> Learned:
     @jax.jit
     def one(sample: tuple) -> Learned:
         x, y = _first(sample, size)
@@ -127,7 +128,10 @@ def _learn_traced(rule: Callable, loss: Any, samples: tuple, size: int) -> Learn
         for n in range(1, count + 1)
         if count % n == 0 and (n == 1 or n * need <= _LANE_TILES * tile_bytes())
     )
-    return jax.vmap(one)(samples) if lanes == count else lax.map(one, samples, batch_size=lanes)
+    learned = jax.vmap(one)(samples) if lanes == count else lax.map(one, samples, batch_size=lanes)
+    # No replicate sees the expected curve change as a rule such as `select` changes its choice.
+    guard = jump_guard(lambda x, y: one((x, y)).arrays, samples, random)
+    return jax.tree.map(lambda a: a + jnp.asarray(guard, a.dtype) if eqx.is_inexact_array(a) else a, learned)
 
 
 _learn_compiled = compiled(_learn_traced, "whole")
@@ -232,10 +236,13 @@ def _learn_on_host(rule: Callable, loss: Any, samples: tuple, size: int) -> Lear
     return Learned(list(predictors), np.stack(training), np.stack(status), None, None)
 
 
-def learn(rule: Callable, loss: Any, samples: tuple, sizes: list[int]) -> list[Learned]:
-    """For each size, `rule` on that many first rows of each of `samples`, whose first axis counts them."""
+def learn(rule: Callable, loss: Any, samples: tuple, sizes: list[int], random: tuple) -> list[Learned]:
+    """For each size, `rule` on that many first rows of each of `samples`, whose first axis counts them.
+
+    `random` says whether x and y have continuous laws.
+    """
     if not is_bare():
-        return [_learn_traced(rule, loss, samples, size) for size in sizes]
+        return [_learn_traced(rule, loss, samples, size, random) for size in sizes]
     own_rows = functools.cache(lambda intercept: _tiled(*samples, intercept, _capacity(samples)))
 
     def at(size: int) -> Learned:
