@@ -5,15 +5,35 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxrisk.parts.precision import matmul
 
+# On a CPU, narrower or more numerous blocks lost more in speed than they saved in multiplications.
+_BLOCK, _MOST_BLOCKS = 192, 4
+
+
+def half_square(rows: Array) -> list[list[Array]]:
+    """The blocks of rowsᵀ rows on and below its diagonal. Summing these is cheaper than summing `square`."""
+    count = min(rows.shape[1] // _BLOCK, _MOST_BLOCKS)
+    if count < 2:
+        return [[matmul(rows.T, rows)]]
+    # Left to itself, XLA folds the transposition into each product, which then takes twice as long.
+    parts = lax.optimization_barrier([part.T for part in jnp.array_split(rows, count, axis=1)])
+    return [[matmul(parts[i], parts[j].T) for j in range(i + 1)] for i in range(count)]
+
+
+def mirrored(blocks: list[list[Array]]) -> Array:
+    """The symmetric matrix with these blocks on and below its diagonal."""
+    places = range(len(blocks))
+    return jnp.block([[blocks[i][j] if j <= i else blocks[j][i].T for j in places] for i in places])
+
 
 def square(rows: Array) -> Array:
     """rowsᵀ rows."""
-    return matmul(rows.T, rows)
+    return mirrored(half_square(rows))
 
 
 def _plain(rows: Array, factors: Array) -> Array:

@@ -116,7 +116,11 @@ def dual_gap(
     excessive = limited & (jnp.abs(pull) > penalty.l1 * (1 + 4 * epsilon(params)))
     kept = jnp.where(excessive, penalty.l1 / jnp.abs(pull), 1).min(initial=1)
     pull = jnp.where(limited, jnp.clip(kept * pull, -penalty.l1, penalty.l1), kept * pull)
-    gap = times(1 - kept, point.risk - problem.loss.range[0]) + kept * divergence
+    height = point.risk - problem.loss.range[0]
+    gap = times(1 - kept, height) + kept * divergence
+    if problem.loss.quadratic:
+        # The rows' terms are then a squared distance from the slopes, whose square is at most `height`.
+        gap = ((1 - kept) * jnp.sqrt(height) + kept * jnp.sqrt(divergence)) ** 2
     gap += _penalty_gap(penalty, params, pull) + jnp.abs(forgiven).sum() * price
     return jnp.fmin(gap, trivial_gap(problem, point))
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.design import Batch
-from jaxrisk.passes.products import square
+from jaxrisk.passes.products import half_square, mirrored
 from jaxrisk.problems.linear import Point, Problem
 
 # The rounding error of an entry of the Hessian, in units of ε.
@@ -58,17 +58,19 @@ def summarized(problem: Problem) -> Moments:
             return (
                 inner(batch.weights, losses),
                 matmul(root.T * slopes.T, root * batch.z),
-                square(root * batch.z),
+                half_square(root * batch.z),
             )
         # As one more column of the product, the slopes cost no second reading of the tile.
-        both = square(
+        both = half_square(
             root
             * jnp.where(
                 jnp.arange(width + 1)[None] < width, jnp.pad(batch.z, ((0, 0), (0, 1))), slopes[:, None]
             )
         )
-        return inner(batch.weights, losses), both[-1, :-1], both[:-1, :-1]
+        return inner(batch.weights, losses), None, both
 
-    risk, gradient, gram = design.sum(term, work=problem.outputs, fewest=width, dense=True)
+    risk, gradient, blocks = design.sum(term, work=problem.outputs, fewest=width // 2, dense=True)
+    gram = mirrored(blocks)
+    gradient, gram = (gram[-1, :-1], gram[:-1, :-1]) if gradient is None else (gradient, gram)
     parts = problem.loss, design, problem.penalty, problem.null, problem.others
     return Moments(*parts, anchor, risk, gradient, curvature * gram)

@@ -163,6 +163,26 @@ def test_a_logistic_path_equals_single_fits(penalty):
     )
 
 
+@pytest.mark.parametrize(
+    ("loss", "penalty"), [(Logistic(), L1(1.0)), (Squared(), ElasticNet(1.0, 0.5) + Box(-0.02, 0.3))]
+)
+@pytest.mark.slow
+def test_a_wide_path_meets_the_optimality_conditions_without_a_fit_alone(loss, penalty, monkeypatch):
+    monkeypatch.delattr("jaxrisk.tasks.fitting.members._alone")
+    x, _, y = sample(400, 250)
+    x[:, 100:] += x[:, 50:200]
+    x[:, -1] = x[:, 0]
+    path = jxr.fit_path(loss, x, y, penalty=penalty, scales=[0.3, 0.01, 0.1, 0.001, 0.002])
+    assert (path.status == Status.OK).all() and (path.rank == 250).all()
+    coef, scales = path.predictor.coef, path.scales[:, None]
+    actions = coef @ x.T + path.predictor.intercept[:, None]
+    slopes = 2 * (actions - y) if loss.quadratic else 1 / (1 + np.exp(-actions)) - y
+    moved = coef - slopes @ x / len(x) - loss.quadratic * scales * coef
+    fixed = moved - np.clip(moved, -scales, scales)
+    np.testing.assert_allclose(coef, np.clip(fixed, -0.02, 0.3) if loss.quadratic else fixed, atol=2e-5)
+    np.testing.assert_allclose(slopes.mean(axis=1), 0, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_cross_validation_matches_a_loop_over_scikit_learn():
     x, _, y = sample()

@@ -21,6 +21,7 @@ from jaxrisk.problems.building import Data, build, build_beside
 from jaxrisk.problems.implicit import with_derivative
 from jaxrisk.problems.linear import Problem
 from jaxrisk.solvers import driver
+from jaxrisk.solvers.driver import Progress
 from jaxrisk.solvers.newton import newton
 from jaxrisk.tasks.fitting import solving
 from jaxrisk.tasks.fitting.plan import Method, Plan
@@ -95,11 +96,15 @@ def in_lanes(
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], groups)
 
 
-def attempted(job: Job, problem: Problem, params: Array, valid: Array, solve: Callable, steps: int) -> Fit:
-    """A member's fit after at most `steps` of `solve(problem, progress, limits)` from `params`."""
+def attempted(job: Job, params: Array, valid: Array, solve: Callable, steps: int) -> Progress:
+    """A member's progress after at most `steps` of `solve(progress, limits)` from `params`."""
+    progress = driver.begin(params, job.history).ending(~valid, Status.INVALID)
+    return yielding(solve, progress, job.limits, steps)
+
+
+def member_fit(job: Job, problem: Problem, progress: Progress) -> Fit:
+    """What a member reached."""
     plan = Plan(job.data)
-    progress = driver.begin(problem.penalty.project(params), job.history).ending(~valid, Status.INVALID)
-    progress = yielding(functools.partial(solve, problem), progress, job.limits, steps)
     rank = jnp.where(progress.full_rank, plan.width, UNKNOWN_RANK) if plan.ranked else None
     return concluded(plan, problem, progress, rank)
 
@@ -127,8 +132,9 @@ def side_by_side(
             escape = problem.null.escape if problem.penalty.kinked else pooled.null.escape
             zero = jnp.zeros_like(pooled.null.risk)
             problem = problem.replace(null=pooled.null._replace(risk=zero, reference=zero, escape=escape))
-        solve = functools.partial(newton, patient=False)
-        return attempted(job, problem, params, valid & (pooled_valid | labels_vary), solve, _SHARED_STEPS)
+        solve, valid = functools.partial(newton, problem, patient=False), valid & (pooled_valid | labels_vary)
+        progress = attempted(job, problem.penalty.project(params), valid, solve, _SHARED_STEPS)
+        return member_fit(job, problem, progress)
 
     return in_lanes(one, (members.varying, starts) if stacked else members.varying, job.data, chunk)
 

@@ -2,45 +2,49 @@
 
 import dataclasses
 import functools
-import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxrisk.parts import chunks
-from jaxrisk.parts.control import compiled, compiled_light, update_if
+from jaxrisk.parts.control import compiled, update_if
 from jaxrisk.parts.matrices import epsilon
-from jaxrisk.parts.penalties import Scaled, terms_of
+from jaxrisk.parts.penalties import terms_of
 from jaxrisk.parts.precision import float_dtype, is_bare
-from jaxrisk.parts.settings import is_nonnegative, setting
 from jaxrisk.parts.status import Status
+from jaxrisk.passes.root import gram_root
 from jaxrisk.problems.building import Data, build, standardized_penalty
-from jaxrisk.problems.linear import Problem
+from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
 from jaxrisk.problems.moments import Moments, summarized
-from jaxrisk.problems.optimality import held
-from jaxrisk.solvers.accelerated import accelerated
-from jaxrisk.solvers.driver import UNSURE
+from jaxrisk.problems.whitening import shows_full_rank, whitening
+from jaxrisk.solvers.driver import UNSURE, Limits, Progress
+from jaxrisk.solvers.homotopy import Course, Trail, homotopy, reckon, reckoned, set_course, trailhead
 from jaxrisk.solvers.newton import newton
 from jaxrisk.solvers.quasi_newton import quasi_newton
 from jaxrisk.tasks.boundary.sample import Sample
-from jaxrisk.tasks.fitting import solving
-from jaxrisk.tasks.fitting.members import Members, attempted, in_lanes, members_length, solve_members
+from jaxrisk.tasks.fitting.members import (
+    Members,
+    attempted,
+    in_lanes,
+    member_fit,
+    members_length,
+    solve_members,
+)
 from jaxrisk.tasks.fitting.plan import Method, Plan
 from jaxrisk.tasks.fitting.report import report_members, trimmed
 from jaxrisk.tasks.fitting.request import Options, enter, read_job
 from jaxrisk.tasks.fitting.result import Fit
+from jaxrisk.tasks.fitting.scales import read_scales, scaled_penalty
 from jaxrisk.tasks.fitting.solving import Job
 
-# By default, L1 falls to this part of the strength that zeroes every coefficient. L2 goes from far above
-# the stiffest column's curvature to far below the softest one's.
-_WEAKEST_L1 = 1e-3
-_L2_RANGE = (1e2, 1e-5)
-_NEWTON_STEPS = 50
-# At 500 parameters, Newton's method from scale to scale took a third of the time of L-BFGS side by side.
-_MOST_SEQUENTIAL_ORDER = 800
-_SIDE_BY_SIDE_STEPS = 1000
+# Steps after which a member is left to go alone.
+_NEWTON_STEPS, _HOMOTOPY_STEPS, _LBFGS_STEPS = 50, 200, 1000
+# A Hessian is dense, however cheap a pass over sparse rows is.
+_MOST_SPARSE_ORDER = 800
 
 
 class Path(Fit):
@@ -49,9 +53,71 @@ class Path(Fit):
     scales: Any
 
 
-def scaled_penalty(data: Data, scale: Any) -> Data:
-    """The data with `scale` times their penalty."""
-    return data._replace(penalty=Scaled(data.penalty, scale))
+class _Shared(NamedTuple):
+    """What the members of a path have in common."""
+
+    members: Members
+    problem: Problem
+    valid: Array
+
+    def at(self, scale: Array) -> Problem:
+        data = scaled_penalty(self.members.job.data, scale)
+        return self.problem.replace(penalty=standardized_penalty(data, self.problem.design))
+
+    def attempt(self, problem: Problem, params: Array, solve: Callable, steps: int) -> Progress:
+        return attempted(self.members.job, params, self.valid & problem.penalty.valid, solve, steps)
+
+
+def _by_newton(shared: _Shared, chunk: chunks.Chunk | None) -> Progress:
+    def step(params: Array, scale: Array) -> tuple[Array, Progress]:
+        problem = shared.at(scale)
+        solve = functools.partial(newton, problem, patient=False)
+        progress = shared.attempt(problem, params, solve, _NEWTON_STEPS)
+        return jnp.where(progress.status == Status.OK, progress.params, params), progress
+
+    return chunks.scan(chunk, step, shared.problem.null.params, shared.members.varying)
+
+
+def _by_homotopy(shared: _Shared, chunk: chunks.Chunk | None) -> Progress:
+    def step(trail: Trail, scale: Array) -> tuple[Trail, Progress]:
+        problem = shared.at(scale)
+
+        def solve(progress: Progress, limits: Limits) -> Progress:
+            nonlocal trail
+            progress, trail = homotopy(problem, trail, progress, limits)
+            return progress
+
+        params = trail.position.params.reshape(problem.null.params.shape)
+        progress = shared.attempt(problem, params, solve, _HOMOTOPY_STEPS)
+        return trail, progress
+
+    return chunks.scan(chunk, step, trailhead(shared.problem), shared.members.varying)
+
+
+def _by_reckoning(shared: _Shared, chunk: chunks.Chunk | None) -> Progress:
+    def step(course: Course, scale: Array) -> tuple[Course, Array]:
+        return reckon(shared.at(scale).penalty, course, scale)
+
+    def judge(scale: Array, params: Array) -> Progress:
+        problem = cast(Moments, shared.at(scale))
+        progress = reckoned(problem, params, shared.members.job.limits)
+        return progress._replace(
+            status=jnp.where(shared.valid & problem.penalty.valid, progress.status, UNSURE)
+        )
+
+    scales = shared.members.varying
+    course = set_course(cast(Moments, shared.at(scales[0])), scales[0])
+    return jax.vmap(judge)(scales, chunks.scan(chunk, step, course, scales))
+
+
+def _by_lbfgs(shared: _Shared, chunk: chunks.Chunk | None) -> Progress:
+    def one(scale: Array, lanes: int) -> Progress:
+        problem = shared.at(scale).replace(design=shared.problem.design.replace(lanes=lanes))
+        return shared.attempt(
+            problem, problem.null.params, functools.partial(quasi_newton, problem), _LBFGS_STEPS
+        )
+
+    return in_lanes(one, shared.members.varying, shared.members.job.data, chunk)
 
 
 def _is_summarized(data: Data) -> bool:
@@ -59,7 +125,25 @@ def _is_summarized(data: Data) -> bool:
     return data.loss.quadratic and plan.square and plan.count >= plan.width
 
 
-def _path_length(members: Members) -> chunks.Length:
+def _method(data: Data) -> Callable | None:
+    """How the members go together, if they do."""
+    plan = Plan(data)
+    if plan.method in (Method.NEWTON, Method.MOMENTS):
+        return _by_newton
+    # With so few rows, every member's columns fit in the smallest working set.
+    if plan.method is not Method.WORKING_SET or plan.count <= plan.working_sets[0]:
+        return None
+    affordable = plan.square and (not plan.sparse or plan.order <= _MOST_SPARSE_ORDER or _is_summarized(data))
+    return _by_homotopy if affordable and plan.order == plan.outputs * plan.width else _by_lbfgs
+
+
+def _can_reckon(job: Job) -> bool:
+    kinds = {kind for kind, _ in terms_of(job.data.penalty)}
+    plain = not job.data.shape and "l2" not in kinds and job.history is None
+    return plain and _is_summarized(job.data) and float_dtype(job.data.x) == jnp.float64
+
+
+def _path_length(members: Members, _: Callable) -> chunks.Length:
     """A step on the moments reads as many numbers as one on a square x would."""
     length, (rows, columns) = members_length(members), members.job.data.x.shape
     share = (columns + 1) / rows if _is_summarized(members.job.data) else 1
@@ -67,109 +151,55 @@ def _path_length(members: Members) -> chunks.Length:
 
 
 @chunks.resumable(_path_length)
-def _along_path(members: Members, chunk: chunks.Chunk | None) -> Fit:
-    """Small problems go from scale to scale. Wide ones go side by side, in matrix products."""
-    job, plan = members.job, Plan(members.job.data)
-    summary = _is_summarized(job.data)
-    order = plan.order if plan.method is Method.NEWTON and not summary else 0
-    shared, valid = build(
+def _along_path(members: Members, method: Callable, chunk: chunks.Chunk | None) -> Fit:
+    job, plan, summary = members.job, Plan(members.job.data), _is_summarized(members.job.data)
+    order = 0 if summary or method is _by_lbfgs else plan.order
+    problem, valid = build(
         job.data, exact=None if plan.kinked else False, order=order, fits=members.size, keep=not summary
     )
-    shared = summarized(shared) if summary else shared
+    problem = summarized(problem) if summary else problem
+    shared = _Shared(members, problem, valid)
+    reached = method(shared, chunk)
+    if plan.ranked and method is not _by_newton:
+        hessian = problem.hessian(problem.null.params, True)
+        full_rank = shows_full_rank(problem, hessian, HESSIAN_ROUNDING * epsilon(hessian))
+        reached = reached._replace(full_rank=jnp.full(members.size, full_rank))
 
-    def member(scale: Array, params: Array, solve: Any, steps: int, lanes: int = 1) -> Fit:
-        penalty = standardized_penalty(scaled_penalty(job.data, scale), shared.design)
-        problem = shared.replace(penalty=penalty, design=shared.design.replace(lanes=lanes))
-        fit = attempted(job, problem, params, valid & penalty.valid, solve, steps)
+    def fit(scale: Array, progress: Progress) -> Fit:
+        problem = shared.at(scale)
         if isinstance(problem, Moments):
-            vague = problem.is_vague(problem.standardize(fit.predictor.coef, fit.predictor.intercept))
-            fit = fit.replace(status=jnp.where(vague & (fit.status == Status.OK), UNSURE, fit.status))
-        return fit
+            vague = problem.is_vague(progress.params) & (progress.status == Status.OK)
+            progress = progress._replace(status=jnp.where(vague, UNSURE, progress.status))
+        return member_fit(job, problem, progress)
 
-    if plan.method is Method.WORKING_SET and (summary or plan.order > _MOST_SEQUENTIAL_ORDER):
-        solve = accelerated if summary else quasi_newton
-        return in_lanes(
-            lambda scale, lanes: member(scale, shared.null.params, solve, _SIDE_BY_SIDE_STEPS, lanes),
-            members.varying,
-            job.data,
-            chunk,
-        )
+    return jax.vmap(fit)(members.varying, reached)
 
-    def step(params: Array, scale: Array) -> tuple[Array, Fit]:
-        fit = member(scale, params, functools.partial(newton, patient=False), _NEWTON_STEPS)
-        reached = shared.standardize(fit.predictor.coef, fit.predictor.intercept)
-        return jnp.where(fit.status == Status.OK, reached, params), fit
 
-    return chunks.scan(chunk, step, shared.null.params, members.varying)
+@compiled
+def _with_rank(data: Data, fits: Fit) -> Fit:
+    design = build(data, exact=True)[0].design
+    return fits.replace(rank=jnp.full_like(fits.rank, whitening(design, gram_root(design)).live.sum()))
 
 
 def _together(members: Members) -> Fit | None:
-    plan = Plan(members.job.data)
-    # With so few rows, every member's columns fit in the smallest working set.
-    wide = plan.method is Method.WORKING_SET and plan.count > plan.working_sets[0] and not plan.ranked
-    if members.job.solver is None and (wide or plan.method in (Method.NEWTON, Method.MOMENTS)):
-        return _along_path(members)
-    return None
+    job, method = members.job, _method(members.job.data)
+    if job.solver is not None or method is None:
+        return None
+    if _can_reckon(job):
+        fits = _along_path(members, _by_reckoning)
+        fits = update_if(_any_negative(fits.status), lambda _: _along_path(members, method), fits)
+    else:
+        fits = _along_path(members, method)
+    return update_if(_any_negative(fits.rank), functools.partial(_with_rank, job.data), fits)
+
+
+def _any_negative(values: Any) -> Any:
+    return values is not None and ((np.asarray(values) if is_bare() else values) < 0).any()
 
 
 def solve_path(job: Job, scales: Any) -> Fit:
     """The fits for all `scales`, stacked."""
     return solve_members(Members(job, scales, scaled_penalty, _together))
-
-
-@compiled
-def _scale_range(data: Data, fit: Fit | None) -> tuple[Array, Array]:
-    """The strongest and the weakest useful scale, from the `fit` under an overwhelming penalty.
-
-    Without one, the null model stands in, and the second result says whether it may not.
-    """
-    problem: Problem = build(data, exact=None, keep=False)[0]
-    l1, l2 = problem.penalty.l1, problem.penalty.l2
-    params = (
-        problem.null.params
-        if fit is None
-        else problem.standardize(fit.predictor.coef, fit.predictor.intercept)
-    )
-    point = problem.evaluate(params)
-    slopes = jnp.abs(point.gradient - 2 * l2 * params)
-    zeroing = jnp.where(l1 > 0, slopes / l1, 0).max(initial=0) * (1 + epsilon(l1) ** 0.5)
-    stiffness = jnp.where(problem.null.curvature > 0, problem.null.curvature, point.steepness**2 / point.risk)
-    ratios = jnp.where(l2 > 0, stiffness / l2, jnp.nan)
-    by_l2 = jnp.nanmax(ratios) * _L2_RANGE[0], jnp.nanmin(ratios) * _L2_RANGE[1]
-    ends = jnp.where(zeroing > 0, jnp.stack([zeroing, zeroing * _WEAKEST_L1]), jnp.stack(by_l2))
-    ends = jnp.where(jnp.isfinite(ends) & (ends > 0), ends, jnp.array([1, _WEAKEST_L1], ends.dtype))
-    unshrunk = (l1 + l2 == 0).sum() > problem.outputs * problem.design.intercept
-    return ends, unshrunk | (problem.null.reference == 0)
-
-
-def read_scales(scales: Any, job: Job, default: int) -> Any:
-    """The scales as a vector. A count of them is spaced evenly in the logarithm, strongest first."""
-    kinds = {kind for kind, _ in terms_of(job.data.penalty)}
-    if not kinds - {"lower", "upper"}:
-        raise ValueError("A path needs a penalty with a strength to scale, such as jxr.penalties.L1(1.0).")
-    if scales is not None and not isinstance(scales, int | np.integer):
-        scales = setting(scales, "scales", is_nonnegative, "a vector of finite numbers >= 0", ranks=(1,))
-        if not len(scales):
-            raise ValueError("scales is empty.")
-        return scales
-    count = default if scales is None else operator.index(scales)
-    if count < 1 or not kinds & {"l1", "l2"}:
-        raise ValueError(
-            "scales must be a vector, or a count of at least 1 if the penalty has an L1 or L2 term."
-        )
-    job = held(job)
-    dtype = np.finfo(float_dtype(job.data.x))
-    strongest = job._replace(data=scaled_penalty(job.data, np.asarray(dtype.max**0.5)))
-    ends, doubtful = _scale_range(job.data, None)
-    ends = update_if(
-        doubtful, lambda _: _scale_range(job.data, solving.solve_roughly(strongest, dtype.eps))[0], ends
-    )
-    return _spaced(ends, count)
-
-
-@compiled_light
-def _spaced(ends: Array, count: int) -> Array:
-    return jnp.geomspace(ends[0], ends[1], count)
 
 
 def _fit_path(loss: Any, sample: Sample, options: Options, scales: Any) -> Path:

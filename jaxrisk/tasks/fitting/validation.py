@@ -23,10 +23,11 @@ from jaxrisk.problems.optimality import held
 from jaxrisk.tasks.boundary.sample import Sample, host_kept, read_per_row
 from jaxrisk.tasks.ensemble_risks import empirical_risks
 from jaxrisk.tasks.fitting.members import Members, as_start, can_share, side_by_side, solve_members
-from jaxrisk.tasks.fitting.path import read_scales, scaled_penalty, solve_path
+from jaxrisk.tasks.fitting.path import solve_path
 from jaxrisk.tasks.fitting.report import report_members, trimmed
 from jaxrisk.tasks.fitting.request import Options, check_metric, enter, read_job
 from jaxrisk.tasks.fitting.result import Fit
+from jaxrisk.tasks.fitting.scales import read_scales, scaled_penalty
 from jaxrisk.tasks.fitting.solving import Job
 from jaxrisk.tasks.selection import select_index
 
