@@ -97,6 +97,8 @@ def _survives(columns: np.ndarray) -> np.ndarray:
     low, high = np.fmin.reduce(columns).astype(np.float64), np.fmax.reduce(columns).astype(np.float64)
     size, narrow = np.maximum(np.abs(low), np.abs(high)), np.finfo(np.float32)
     varied = (high - low > _FEWEST_STEPS * narrow.eps * size) & (narrow.tiny < size) & (size < narrow.max)
+    if varied.all():
+        return varied
     constant = ~(high - low > _FEWEST_STEPS * np.finfo(np.float64).eps * size)
     survives = varied | (constant & ~((narrow.max < size) & (size < np.inf)))
     return survives if survives.all() else survives | (columns.astype(np.float32) == columns).all(axis=0)

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.predictors import Linear
+from jaxrisk.parts.settings import is_known
 
 
 class Chosen(eqx.Module):
@@ -87,8 +88,9 @@ def stack(predictors: Sequence) -> Any:
         raise ValueError("The ensemble is empty.")
     flat: list = [jax.tree.flatten(m) for m in members]
     first, structure = flat[0]
+    forms = [*map(_form, first)]
     for index, (leaves, other) in enumerate(flat):
-        if other != structure or not all(map(_stackable, first, leaves)):
+        if other != structure or [*map(_form, leaves)] != forms:
             raise ValueError(
                 f"Member {index} differs from member 0 in more than the values of its arrays, so they "
                 "cannot be stacked. Pass them as a list instead."
@@ -98,20 +100,39 @@ def stack(predictors: Sequence) -> Any:
     return jax.tree.unflatten(structure, map(_stack_leaf, zip(*(leaves for leaves, _ in flat), strict=True)))
 
 
-def _stackable(left: Any, right: Any) -> bool:
-    if eqx.is_array(left) or eqx.is_array(right):
-        return eqx.is_array(left) and eqx.is_array(right) and left.shape == right.shape
-    return left is right or left == right
+def _form(leaf: Any) -> Any:
+    """What must be equal in leaves that are stacked. No leaf is a tuple, so none passes for a shape."""
+    return leaf.shape if eqx.is_array(leaf) else leaf
 
 
 def _stack_leaf(leaves: tuple) -> Any:
     if not eqx.is_array(leaves[0]):
         return leaves[0]
-    if any(isinstance(a, jax.core.Tracer) or getattr(a.dtype, "kind", "V") not in "biuf" for a in leaves):
+    if not is_known(leaves) or any(getattr(d, "kind", "V") not in "biuf" for d in {a.dtype for a in leaves}):
         return jnp.stack(leaves)
     # On the host, because `jnp.stack` compiles anew for every count, and would narrow float64.
-    stacked = np.stack(leaves)
+    stacked = np.array([*map(np.asarray, leaves)])
     return stacked if stacked.dtype != jax.dtypes.canonicalize_dtype(stacked.dtype) else jnp.asarray(stacked)
+
+
+@jax.jit
+def _indexed(arrays: list, index: Any) -> list:
+    return jax.tree.map(lambda a: a.at[index].get(mode="fill"), arrays)
+
+
+def members_at(stacked: Any, index: Any) -> Any:
+    """Every array of `stacked` at `index`, in one dispatch. Host arrays stay there unless it is traced."""
+    leaves, structure = jax.tree.flatten(stacked)
+    sent = (jax.Array, np.ndarray) if isinstance(index, jax.core.Tracer) else jax.Array
+    arrays = [a if isinstance(a, sent) else None for a in leaves]
+    taken = _indexed(arrays, index) if any(a is not None for a in arrays) else arrays
+    return jax.tree.unflatten(
+        structure,
+        (
+            new if new is not None else np.array(a[index]) if isinstance(a, np.ndarray) else a
+            for a, new in zip(leaves, taken, strict=True)
+        ),
+    )
 
 
 @on_any_mesh
@@ -136,12 +157,7 @@ def member(ensemble: Any, index: Any) -> Any:
             return Chosen(index, members)
         ensemble = stack(members)
 
-    def take(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray) and isinstance(index, int):
-            return np.array(leaf[index])
-        return jnp.asarray(leaf).at[index].get(mode="fill") if eqx.is_array(leaf) else leaf
-
-    taken = jax.tree.map(take, ensemble)
+    taken = members_at(ensemble, index)
     # A Linear that was built with the members' axis, not stacked, still counts that axis as its own.
     return (
         Linear(taken.coef, taken.intercept, columns=taken.columns)

@@ -1,6 +1,7 @@
 """Linear predictors, and the names of their columns."""
 
 import copy
+import functools
 import zlib
 from typing import Any
 
@@ -45,9 +46,13 @@ class Linear(Readable):
         self.columns = None if columns is None else tuple(columns)
         if self.columns is not None and len(self.columns) != coef.shape[-1]:
             raise ValueError(f"columns has {len(self.columns)} names, but coef has shape {coef.shape}.")
-        xp: Any = np if wide and not isinstance(intercept, jax.core.Tracer) else jnp
-        self.coef = xp.array(coef, np.float64 if xp is np else float_dtype(coef))
-        self.intercept = xp.full(coef.shape[:-1], intercept, self.coef.dtype)
+        if wide and not isinstance(intercept, jax.core.Tracer):
+            self.coef, self.intercept = np.array(coef), np.full(coef.shape[:-1], intercept, np.float64)
+        else:
+            # Host integers become floats here, because `jit` would wrap the large ones.
+            dtype = float_dtype(coef)
+            floats = (a if isinstance(a, jax.Array) else np.array(a, dtype) for a in (coef, intercept))
+            self.coef, self.intercept = _parameters(*floats)
         self.signature_of_columns = _signature(self.columns, self.intercept)
         self._rank = min(coef.ndim, 2)
 
@@ -62,7 +67,7 @@ class Linear(Readable):
         if x.ndim > 1:
             check_columns(self, x)
             raise_for_missing(x)
-        self.check(x.shape)
+        Linear.check(self, x.shape)
         return widened(has_float64(self), lambda own: _affine(own, narrowable(x, "x", as_float=True)), self)
 
     def check(self, shape: tuple[int, ...]) -> None:
@@ -84,6 +89,12 @@ def _signature(columns: tuple | None, intercept: Any) -> np.ndarray | None:
         return None
     checksum = zlib.crc32(repr([str(name) for name in columns]).encode()) % (1 << 24)
     return np.zeros((*np.shape(intercept), 0, checksum), np.float32)
+
+
+@functools.partial(jax.jit, inline=True)
+def _parameters(coef: Any, intercept: Any) -> tuple[jax.Array, jax.Array]:
+    coef = jnp.array(coef, float_dtype(coef))
+    return coef, jnp.array(jnp.full(coef.shape[:-1], intercept, coef.dtype))
 
 
 def _is_linear(node: Any) -> bool:

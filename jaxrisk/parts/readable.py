@@ -21,6 +21,12 @@ _MEANINGS = {
 }
 
 
+class Lean(eqx.Module):
+    """A module whose bound methods are not pytrees. Equinox would build a module at each use, in 30 µs."""
+
+    __getattribute__ = object.__getattribute__
+
+
 class Readable(eqx.Module):
     """A module whose repr shows its values. It leaves out fields that are None or have `repr=False`."""
 

@@ -61,6 +61,15 @@ def _nan_where_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return result, tangents[1] * jnp.ones_like(result)
 
 
+@jax.custom_jvp
+def with_derivative_of(value: Array, twin: Array) -> Array:
+    """`value`, with the derivative of an equal `twin`. Unless that is asked for, the twin is dead code."""
+    return value
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
+
+
 def formula(loss: Any, action: Any, label: Any) -> Array:
     """One row's loss, with no check of its values and no guard on its derivatives."""
     value = jnp.asarray(

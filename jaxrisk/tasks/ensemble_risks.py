@@ -59,10 +59,7 @@ def _listed_risks(members: Any, loss: Any, x: Any, y: Any, weights: Any, summary
         order += indices
         del predictors, scored
     places = np.unique(order, return_index=True)[1]
-    if not is_bare():
-        return jnp.concatenate(parts)[places]
-    risks = np.concatenate(parts)[places]
-    return as_result(risks)
+    return (np if is_bare() else jnp).concatenate(parts)[places]
 
 
 def _ensemble_risks(ensemble: Any, loss: Any, x: Any, y: Any, weights: Any, summary: tuple | None) -> Any:
@@ -83,9 +80,12 @@ def term_means(
 ) -> Any:
     """Each member's weighted means of `terms(losses − baseline, 1)`, shape (K, terms), from one pass.
 
-    A mean of −∞ is left for the caller to explain.
+    Without `terms`, the loss is the one term. A mean of −∞ is left for the caller to explain. A bare call
+    gives NumPy arrays, which are far cheaper to index.
     """
-    return _ensemble_risks(ensemble, loss, x, y, weights, (terms, baseline))
+    means = _ensemble_risks(ensemble, loss, x, y, weights, None if terms is None else (terms, baseline))
+    means = on_host(means) if is_bare() else means
+    return means[:, None] if terms is None else means
 
 
 @on_any_mesh
@@ -98,4 +98,5 @@ def empirical_risks(ensemble: Any, loss: Callable, x: Any, y: Any, *, weights: A
     >>> empirical_risks([Linear([1.0]), lambda row: 0.0], Absolute(), [[1], [3]], [1, 3]).tolist()
     [0.0, 2.0]
     """
-    return _ensemble_risks(ensemble, loss, x, y, weights, None)
+    risks = _ensemble_risks(ensemble, loss, x, y, weights, None)
+    return as_result(risks) if isinstance(risks, np.ndarray) else risks

@@ -22,7 +22,7 @@ from jaxrisk.passes.rows import Summary, nan_where
 from jaxrisk.passes.storage.placement import for_products
 from jaxrisk.passes.weights import Weights, scaled
 from jaxrisk.tasks.boundary.faults import raise_for_sample
-from jaxrisk.tasks.boundary.padding import padded
+from jaxrisk.tasks.boundary.padding import padded, unpadded
 from jaxrisk.tasks.boundary.sample import Sample, narrowed, read_rows, read_sample
 
 # A removed row may hold a number that overflows when JAX narrows it.
@@ -57,11 +57,13 @@ def predict(predictor: Any, x: Any) -> Any:
     """
     check_predictor(predictor)
     x = read_rows(x, matrix=isinstance(predictor, Linear))
+    (sample,) = padded("predict", Sample(x, None, None))
 
     def run(predictor: Any) -> Any:
-        return _actions(ready_for(predictor, Sample(x, None, None)).x, predictor)
+        return _actions(ready_for(predictor, sample).x, predictor)
 
     actions = widened(has_float64(predictor), run, predictor)
+    actions = actions if sample.x is x else unpadded(actions, row_count(x))
     # A predictor of the user's own may know what to do with a missing value.
     if names_of(x) and is_bare() and any(np.isnan(a).any() for a in jax.tree.leaves(actions)):
         raise_for_missing(x)
@@ -183,16 +185,18 @@ def row_losses(predictor: Any, loss: Callable, x: Any, y: Any, *, weights: Any =
     [1.0, 0.0, 9.0]
     """
     check_predictor(predictor)
-    sample = read_sample(loss, x, y, weights, matrix=isinstance(predictor, Linear))
+    given = read_sample(loss, x, y, weights, matrix=isinstance(predictor, Linear))
+    (sample,) = padded("losses", given)
 
     @_quietly
     def run(predictor: Any, loss: Any) -> Array:
         values, spoiled = _checked_losses(ready_for(predictor, sample), predictor, loss)
-        if is_bare() and spoiled:
+        if is_bare() and on_host(spoiled):
             explain_nan(predictor, loss, sample, blame_loss=True)
         return values
 
-    return widened(has_float64(predictor), run, predictor, loss)
+    values = widened(has_float64(predictor), run, predictor, loss)
+    return values if sample is given else unpadded(values, row_count(given.x))
 
 
 @on_any_mesh

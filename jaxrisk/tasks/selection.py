@@ -17,6 +17,7 @@ from jaxrisk.parts.precision import float_dtype, has_float64, is_bare, widened
 from jaxrisk.parts.readable import Readable
 from jaxrisk.parts.settings import is_nonnegative, setting
 from jaxrisk.parts.status import Status
+from jaxrisk.passes.rows import with_derivative_of
 from jaxrisk.tasks.boundary.report import warn
 from jaxrisk.tasks.ensemble_risks import empirical_risks
 from jaxrisk.tasks.risk import empirical_risk
@@ -55,24 +56,26 @@ def _within(risk: Array, minimum: Array, eta: Array) -> Array:
 
 
 @jax.jit
-def _rule(risks: Array, eta: Array) -> tuple[Array, Array]:
+def _rule(risks: Array, eta: Array) -> tuple[Array, Array, Array]:
+    """The index, its risk without a derivative, and the status."""
     risks = lax.stop_gradient(risks).astype(float_dtype(risks))
     present = risks > -jnp.inf
     minimum = jnp.where(present, risks, jnp.inf).min()
     status = jnp.where(minimum == jnp.inf, Status.INFINITE, Status.OK)
     status = jnp.where(present.any() & is_nonnegative(eta), status, Status.INVALID)
-    return jnp.argmax(_within(risks, minimum, eta)).astype(jnp.int32), status.astype(jnp.int32)
+    index = jnp.argmax(_within(risks, minimum, eta)).astype(jnp.int32)
+    return index, risks[index], status.astype(jnp.int32)
 
 
 def _is_wide(risks: Any) -> bool:
     return has_float64(risks) or not jnp.issubdtype(risks.dtype, jnp.floating)
 
 
-def _choose(risks: Any, eta: Any) -> tuple[Any, Any]:
-    index, status = widened(_is_wide(risks), lambda: _rule(risks, eta))
-    if is_bare():
-        _report(on_host(risks), int(status), int(index))
-    return index, status
+def _choose(risks: Any, eta: Any) -> tuple[Any, Any, Any]:
+    index, risk, status = widened(_is_wide(risks), lambda: _rule(risks, eta))
+    if is_bare() and not np.isfinite(known := on_host(risks)).all():
+        _report(known, int(status), int(index))
+    return index, risk, status
 
 
 def _report(risks: np.ndarray, status: int, index: int) -> None:
@@ -121,18 +124,10 @@ def is_minimizer(risk: Any, minimum: Any, *, eta: Any = 0.0) -> Any:
     risk, minimum, eta = as_array(risk, "risk"), as_array(minimum, "minimum"), read_eta(eta)
     if minimum.shape not in ((), risk.shape):
         raise ValueError(f"minimum has shape {minimum.shape}, but risk has shape {risk.shape}.")
-    if is_bare() and not np.all(np.asarray(minimum) > -np.inf):
+    if is_bare() and not (np.asarray(minimum) > -np.inf).all():
         raise ValueError(f"minimum must be a number or +inf, but is {minimum}.")
     # The risk decides the precision, so that a float32 risk equals the Python float that it rounds from.
-    return widened(_is_wide(risk), lambda: _within(risk, jnp.asarray(minimum, float_dtype(risk)), eta))
-
-
-@jax.custom_jvp
-def _with_derivative_of(value: Array, twin: Array) -> Array:
-    return value
-
-
-_with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*primals), tangents[1]))
+    return widened(_is_wide(risk), lambda: _within(risk, minimum.astype(float_dtype(risk)), eta))
 
 
 def on_member(function: Callable, predictor: Any) -> Any:
@@ -144,17 +139,16 @@ def on_member(function: Callable, predictor: Any) -> Any:
 
 def selected(ensemble: Any, loss: Callable, sample: tuple, risks: Any, eta: Any) -> tuple:
     """The fields of the `Selection` among members that have these `risks` on the sample (x, y, weights)."""
-    index, status = _choose(risks, eta)
+    index, risk, status = _choose(risks, eta)
     if is_bare():
-        return index, member(ensemble, int(index)), risks[int(index)], risks, status
+        return index, member(ensemble, on_host(index)), risk, risks, status
     index, (x, y, weights) = jnp.asarray(index), sample
     predictor = member(ensemble, index)
     # Differentiating all risks would cost K gradients, and let a diverged member's NaN in.
-    # Without a derivative, the second scoring is dead code and never runs.
     twin = on_member(
         lambda one: empirical_risk(one, loss, x, y, weights=weights).astype(risks.dtype), predictor
     )
-    risk = _with_derivative_of(lax.stop_gradient(risks)[index], twin)
+    risk = with_derivative_of(risk, twin)
     return index, predictor, risk * jnp.where(status == Status.INVALID, jnp.nan, 1), risks, status
 
 

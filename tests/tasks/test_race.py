@@ -17,6 +17,11 @@ X, Y = X[np.argsort(Y, kind="stable")], np.sort(Y)
 CUTS = np.float32([0.58, 0.53, 0.501, 0.499, 0.5, 0.5, *np.linspace(0, 0.3, 17), *np.linspace(0.7, 1, 17)])
 
 
+@pytest.fixture(autouse=True)
+def _always_racing(monkeypatch):
+    monkeypatch.setattr("jaxrisk.tasks.guarantees.race._LEAST_WORK", 0)
+
+
 def classifiers(cuts):
     return jxr.stack([jxr.Linear([1.0], -cut) for cut in cuts])
 
@@ -69,6 +74,13 @@ def test_when_all_tie_the_first_wins_and_every_risk_is_exact():
     found = jxr.race(classifiers(np.full(len(CUTS), 0.4, np.float32)), ZERO_ONE, X, Y, key=KEY)
     assert (found.index, found.partial.any()) == (0, False)
     np.testing.assert_allclose(found.risks, risks_of(0.4)[0], rtol=1e-6)
+
+
+def test_so_little_work_is_done_in_full(monkeypatch):
+    monkeypatch.undo()
+    found = jxr.race(MEMBERS, ZERO_ONE, X, Y, eta=0.03, key=KEY)
+    assert (found.index, found.partial.any()) == (first_within(RISKS, 0.03), False)
+    np.testing.assert_allclose(found.risks, RISKS, rtol=1e-6)
 
 
 def test_padding_rows_do_not_count():

@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.meshes import on_host
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.passes.storage.base import take_rows
 from jaxrisk.passes.storage.compressed import Compressed
 from jaxrisk.passes.storage.reader import Reader
 from jaxrisk.passes.storage.streamed import streamed
+
+_take_rows = compiled_light(take_rows)
 
 
 def gathered(sample: Any, index: Array) -> Any:
@@ -26,6 +29,8 @@ def gathered(sample: Any, index: Array) -> Any:
     def take(rows: Any) -> Any:
         if isinstance(rows, Compressed):
             return rows.source[ordered]
+        if isinstance(rows, jax.Array):
+            return _take_rows(rows, ordered)
         return rows.take(ordered) if isinstance(rows, Reader) else rows[ordered]
 
     return jax.tree.map(take, sample)

@@ -56,16 +56,18 @@ def _is_at_hand(array: Any) -> bool:
 
 def padded(task: str, sample: Sample, *others: Any) -> tuple:
     """The `sample` and the `others`, which have an entry for each row, padded if that is likely to pay."""
-    rows = jax.tree.leaves(sample.x)
-    if not is_bare() or not all(map(_is_at_hand, rows)) or sum(a.nbytes for a in rows) > _MOST_BYTES:
+    if not is_bare():
         return sample, *others
-    count = len(rows[0])
-    if not _history(task, tuple((a.shape[1:], a.dtype) for a in rows)).pads(count):
+    rows = jax.tree.leaves(sample.x)
+    count = rows[0].shape[0]
+    if not _history(task, tuple([(a.shape[1:], a.dtype) for a in rows])).pads(count):
         return sample, *others
     if not all(_is_at_hand(a) and a.shape[:1] == (count,) for a in jax.tree.leaves((sample, others))):
         return sample, *others
     fewest = _FEWEST_ENTRIES * count // max(sum(a.size for a in rows), 16 * count)
     length = 1 << (max(count, fewest) - 1).bit_length()
+    if sum(a.nbytes for a in rows) > _MOST_BYTES or (count == length and sample.weights is not None):
+        return sample, *others
 
     def pad(array: Any) -> np.ndarray:
         array = array if isinstance(array, np.ndarray) else np.asarray(array)
@@ -75,3 +77,15 @@ def padded(task: str, sample: Sample, *others: Any) -> tuple:
 
     weights = np.ones(count, bool) if sample.weights is None else sample.weights
     return jax.tree.map(pad, (sample._replace(weights=weights), *others))
+
+
+def unpadded(results: Any, count: int) -> Any:
+    """The first `count` rows of each array, cut on the host: a slice would compile for every count."""
+
+    def cut(array: Any) -> Any:
+        if array.shape[0] == count:
+            return array
+        on_device = isinstance(array, jax.Array) and _is_at_hand(array)
+        return jax.device_put(np.asarray(array)[:count]) if on_device else array[:count]
+
+    return jax.tree.map(cut, results)

@@ -86,7 +86,7 @@ def read_sample(loss: Any, x: Any, y: Any, weights: Any, *, matrix: bool) -> Sam
     """Check the shapes and types of a call's data."""
     check_loss(loss)
     x = read_rows(x, matrix=matrix)
-    count = _row_count(x, "x")
+    count = jax.tree.leaves(x)[0].shape[0]
     if y is not None:
         y = in_memory(y, "y") if isinstance(loss, Loss) else as_tree(y, "y")
         if _row_count(y, "y") != count:
@@ -122,7 +122,7 @@ def host_kept(weights: Any) -> np.ndarray | None:
 
 def narrowed(sample: Sample, *, x_as_float: bool) -> Sample:
     """The sample as JAX's present mode can hold it."""
-    if jax.enable_x64.value:
+    if jax.enable_x64.value or all(a.dtype.itemsize < 8 for a in jax.tree.leaves(sample)):
         return sample
     kept = host_kept(sample.weights) if isinstance(sample.weights, np.ndarray) else None
     x = jax.tree.map(lambda a: narrowed_rows(a, "x", as_float=x_as_float, kept=kept), sample.x)

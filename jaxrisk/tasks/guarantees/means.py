@@ -1,6 +1,7 @@
 """Intervals for the mean of given values."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from jaxrisk.parts.precision import float_dtype, is_bare, widened
 from jaxrisk.passes.blocks import compiled_if_whole, sum_blocks
 from jaxrisk.passes.storage.placement import in_memory
 from jaxrisk.passes.tiles import Tile, even_size, sum_tiles, tile_bytes
+from jaxrisk.tasks.boundary.padding import padded
+from jaxrisk.tasks.boundary.sample import Sample
 from jaxrisk.tasks.guarantees.methods import Bernstein, Method, Normal
 from jaxrisk.tasks.guarantees.request import (
     Interval,
@@ -25,44 +28,57 @@ from jaxrisk.tasks.guarantees.request import (
     read_request,
 )
 
-# Under a transformation a tile may be taken from many lanes at once. With 1,000 lanes, tiles of this many
-# rows were five times as fast as whole rows of 10,000.
-_TRACED_ROWS = 1024
+# Under `vmap` a tile is taken from many lanes at once. With 1,000 lanes, tiles of this many rows were five
+# times as fast as whole rows of 10,000.
+_MAPPED_ROWS = 1024
+
+
+@jax.custom_batching.custom_vmap
+def _is_mapped(_value: Array) -> Array:
+    """Whether a value has `vmap` lanes. This is a constant, so XLA compiles only the branch that it picks."""
+    return jnp.array(False)
+
+
+_is_mapped.def_vmap(lambda _size, _batched, _value: (jnp.array(True), False))
 
 
 @compiled_light
-def _term_sums(method: Method, share: float, bare: bool, values: Array) -> Array:
-    """Σ `share` × terms over the rows, with the terms along the last axis."""
-    dtype = float_dtype(values)
+def _term_sums(method: Method, share: float, values: Array, kept: Array | None) -> list[Array]:
+    """Σ `share` × each term, over the kept rows."""
+    dtype, count = float_dtype(values), len(values)
 
-    def row_terms(row: Array, fresh: Array | None) -> list[Array]:
+    def row_terms(row: Array, *counted: Array | None) -> list[Array]:
         terms = list(method(row.astype(dtype), share))
-        return terms if fresh is None else [jnp.where(fresh, term, 0) for term in terms]
+        for mask in counted:
+            terms = terms if mask is None else [jnp.where(mask, term, 0) for term in terms]
+        return terms
 
-    def part(tile: Tile) -> Array:
-        return jnp.stack(
-            [term.sum(axis=0) for term in jax.vmap(row_terms)(tile.take(values), tile.fresh)], -1
-        )
+    def part(tile: Tile) -> list[Array]:
+        return [term.sum(axis=0) for term in jax.vmap(row_terms)(*tile.take((values, kept)), tile.fresh)]
 
-    count = len(values)
-    most = tile_bytes() * count // (values.size * dtype.itemsize)
-    return sum_tiles(part, count, even_size(count, most if bare else min(most, _TRACED_ROWS)))
+    def in_tiles(most: int) -> Callable:
+        return lambda: sum_tiles(part, count, even_size(count, most))
 
-
-def _term_means(method: Method, values: Any, bare: bool) -> Array:
-    # A power of two, which scales exactly and keeps the sum of finite values finite.
-    share = 0.5 ** len(values).bit_length()
-    return sum_blocks(functools.partial(_term_sums, method, share, bare), values) / (len(values) * share)
+    most = min(count, tile_bytes() * count // (values.size * dtype.itemsize))
+    if most <= _MAPPED_ROWS:
+        return in_tiles(most)()
+    return lax.cond(_is_mapped(lax.stop_gradient(values)), in_tiles(_MAPPED_ROWS), in_tiles(most))
 
 
 @compiled_if_whole
-def _interval(values: Any, request: Request, bare: bool) -> Interval:
-    method = request.method
-    means = _term_means(method, values, bare)
+def _interval(sample: Sample, request: Request) -> Interval:
+    (values, _, kept), method = sample, request.method
+    count = np.asarray(len(values), float) if kept is None else kept.sum(dtype=float)
+    # A power of two, which scales exactly and keeps the sum of finite values finite.
+    share = 0.5 ** len(values).bit_length()
+
+    def term_means(method: Method) -> tuple:
+        sums = sum_blocks(functools.partial(_term_sums, method, share), values, kept)
+        return tuple(total / (count * share).astype(total.dtype) for total in sums)
+
     if isinstance(method, Bernstein | Normal):
-        method = method.centered(tuple(jnp.unstack(lax.stop_gradient(means), axis=-1)))
-        means = _term_means(method, values, bare)
-    count, claims = np.asarray(len(values), float), values.size // len(values)
+        method = method.centered(lax.stop_gradient(term_means(method)))
+    means, claims = jnp.stack(term_means(method), axis=-1), values.size // len(values)
     return interval_of(Request(method, request.alpha, request.side), means, count, claims)
 
 
@@ -96,7 +112,7 @@ def mean_interval(
 
     def run(request: Request) -> Interval:
         raise_for_overflow(request.method, float_dtype(values))
-        interval = _interval(values, request, is_bare())
+        interval = _interval(*padded("mean", Sample(values, None, None)), request)
         if is_bare() and np.isnan(on_host(interval.lower)).any():
             raise_for_refused(
                 request.method, on_host(values).astype(float_dtype(values)), None, "values holds"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array
 
+from jaxrisk.parts.readable import Lean
 from jaxrisk.tasks.guarantees.betting import betting_end, betting_terms
 from jaxrisk.tasks.guarantees.binomial import binomial_end
 
@@ -23,7 +24,7 @@ def _root(value: Array) -> Array:
     return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
 
 
-class Checked(eqx.Module):
+class Checked(Lean):
     """Per-row terms of values that must lie between `low` and `high`. The one term here is the value."""
 
     low: Any

@@ -17,8 +17,10 @@ from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.ensembles import member_count
+from jaxrisk.parts.losses.base import Loss
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import has_float64, is_bare, widened
+from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.settings import read_key
 from jaxrisk.passes.blocks import row_count
 from jaxrisk.passes.storage.gather import gathered, gathered_bytes
@@ -36,12 +38,23 @@ _THINNING = (64, 12)
 _FEWEST_DRAWS = 64
 # The drawn rows are a copy, of at most this many tiles.
 _MOST_TILES = 16
+# Linear members with fewer multiplications than this are all scored in the time that the rounds take to
+# dispatch, about 2 ms. A loss costs as much as this many multiplications.
+_LEAST_WORK, _LOSS_WORK = 1 << 28, 16
 
 
 class Race(Selection):
     """A `Selection` whose `risks` are estimates, from a few random rows, where `partial` is true."""
 
     partial: Any
+
+
+def _is_quick(ensemble: Any, loss: Any, count: int) -> bool:
+    """Whether scoring everything is known to take less time than racing."""
+    members = ensemble if isinstance(ensemble, list | tuple) else [ensemble]
+    if not isinstance(loss, Loss) or not all(type(member) is Linear for member in members):
+        return False
+    return count * sum(m.coef.size + _LOSS_WORK * m.intercept.size for m in members) < _LEAST_WORK
 
 
 def _draw_counts(sample: Sample) -> list[int]:
@@ -80,8 +93,10 @@ def _bounds(request: Request, means: Any, draws: Any, claims: int) -> tuple[Arra
 def _run(ensemble: Any, loss: Any, sample: Sample, request: Request, eta: Any, key: Any) -> tuple[Any, Any]:
     """The risks, −∞ where a loss is refused, and which of them are exact."""
     xp: Any = np if is_bare() else jnp
-    subsets, method, members = Subsets(ensemble), request.method, member_count(ensemble)
-    counts = _draw_counts(sample) if members > 1 else []
+    method, members = request.method, member_count(ensemble)
+    if members == 1 or _is_quick(ensemble, loss, row_count(sample)) or not (counts := _draw_counts(sample)):
+        return checked_means(ensemble, loss, sample, method.plain())[:, 0], xp.ones(members, bool)
+    subsets = Subsets(ensemble)
     risks, exact, live = xp.full(members, np.nan, np.float32), xp.zeros(members, bool), xp.ones(members, bool)
 
     def in_full(wanted: Any) -> tuple[Any, Any]:
@@ -133,14 +148,14 @@ def race(
 
     Members are tried on rows drawn at random, and only those that may still win are scored on all rows. The
     loss must be bounded, by its range or by `support`; the rows may be any, in any order. `weights` may be
-    0, for padding, or 1.
+    0, for padding, or 1. Linear members on little data are all scored in full, which is then faster.
 
     >>> from jaxrisk import Linear, losses
     >>> x = np.arange(-500, 500)[:, None] + 0.5
     >>> members = [Linear([-1.0]), Linear([1.0], 2.0), Linear([1.0])]
     >>> result = race(members, losses.ZeroOne(), x, x > 0, key=jax.random.key(0))
-    >>> int(result.index), result.partial.tolist()
-    (2, [True, False, False])
+    >>> int(result.index), float(result.risk)
+    (2, 0.0)
     """
     sample, eta, key = read_for(ensemble, loss, x, y, weights), read_eta(eta), read_key(key)
     if not is_bounded(loss, support):
@@ -154,8 +169,8 @@ def race(
     risks, exact = _run(ensemble, loss, held, request, eta, key)
     if is_bare():
         raise_for_losses(ensemble, loss, sample, request.method, risks)
-        risks, exact = as_result(risks), as_result(exact)
     else:
         risks = jnp.where(request.valid() & (count > 0) & ~(risks == -np.inf).any(), risks, np.nan)
-    fields = *selected(ensemble, loss, sample, risks, eta), ~exact
+    risks, partial = (as_result(a) if is_bare() else a for a in (risks, ~exact))
+    fields = *selected(ensemble, loss, sample, risks, eta), partial
     return Race(*fields)

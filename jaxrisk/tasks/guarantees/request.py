@@ -1,5 +1,6 @@
 """Reading an interval's options, and turning the means of a method's terms into its ends."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.losses.base import Loss
 from jaxrisk.parts.losses.scores import ZeroOne
 from jaxrisk.parts.precision import is_bare
-from jaxrisk.parts.readable import Readable
+from jaxrisk.parts.readable import Lean, Readable
 from jaxrisk.parts.settings import is_known, is_nonnegative, setting
 from jaxrisk.tasks.guarantees.methods import (
     METHODS,
@@ -40,7 +41,7 @@ class Interval(Readable):
         return iter((self.lower, self.upper))
 
 
-class Request(eqx.Module):
+class Request(Lean):
     """A method, the probability `alpha` that it may fail, and the `side` to bound."""
 
     method: Method
@@ -110,9 +111,14 @@ def _read_support(loss: Any, support: Any) -> tuple[Any, Any]:
     return low, high
 
 
+def _are_finite(*ends: Any) -> bool:
+    """A traced end is taken to be."""
+    return all(isinstance(end, jax.core.Tracer) or math.isfinite(end) for end in ends)
+
+
 def is_bounded(loss: Any, support: Any) -> bool:
-    """Whether `support`, or else the loss's range, is finite. A traced end is taken to be."""
-    return all(not is_known(end) or np.isfinite(end) for end in _read_support(loss, support))
+    """Whether `support`, or else the loss's range, is finite."""
+    return _are_finite(*_read_support(loss, support))
 
 
 def _default(indicator: bool, bounded: bool, variance: Any, subject: str) -> str:
@@ -146,7 +152,8 @@ def read_request(
     indicator = indicator or (isinstance(loss, Loss) and loss.indicator)
     certain = type(loss) is ZeroOne and support is None
     support = (0, 1) if indicator and support is None else support
-    (low, high), bounded = _read_support(loss, support), is_bounded(loss, support)
+    low, high = _read_support(loss, support)
+    bounded = _are_finite(low, high)
     if variance is not None:
         variance = setting(variance, "variance", is_nonnegative, "finite and >= 0", ranks=(0, 1))
         if variance.shape not in ((), shape):

@@ -10,8 +10,9 @@ from jaxrisk.parts.meshes import on_any_mesh, on_host
 from jaxrisk.parts.precision import has_float64, is_bare, widened
 from jaxrisk.parts.predictors import Linear, check_columns
 from jaxrisk.passes.blocks import row_count
+from jaxrisk.tasks.boundary.padding import padded
 from jaxrisk.tasks.boundary.sample import Sample, host_kept, read_sample
-from jaxrisk.tasks.ensemble_risks import empirical_risks, term_means
+from jaxrisk.tasks.ensemble_risks import term_means
 from jaxrisk.tasks.guarantees.methods import Binomial, Checked, Method
 from jaxrisk.tasks.guarantees.request import (
     Interval,
@@ -33,7 +34,7 @@ def read_for(ensemble: Any, loss: Any, x: Any, y: Any, weights: Any) -> Sample:
     member_count(ensemble)
     sample = read_sample(loss, x, y, weights, matrix=is_linear(ensemble))
     check_columns(ensemble, sample.x)
-    return sample
+    return padded("guarantees", sample)[0]
 
 
 def kept_count(sample: Sample) -> Any:
@@ -53,17 +54,16 @@ def kept_count(sample: Sample) -> Any:
 
 def checked_means(ensemble: Any, loss: Any, sample: Sample, terms: Checked) -> Any:
     """Each member's means of `terms`, shape (K, terms). They are −∞ where a loss was refused."""
-    if isinstance(terms, Binomial) and terms.certain:
-        # The check would add a fifth to the time of the cheapest loss.
-        return empirical_risks(ensemble, loss, sample.x, sample.y, weights=sample.weights)[:, None]
-    return term_means(ensemble, loss, *sample, terms)
+    # The check would add a fifth to the time of the cheapest loss.
+    unchecked = isinstance(terms, Binomial) and terms.certain
+    return term_means(ensemble, loss, *sample, None if unchecked else terms)
 
 
 def raise_for_losses(ensemble: Any, loss: Any, sample: Sample, method: Method, means: Any) -> None:
     """In a bare call, raise for the first loss that `method` refused, which made a member's mean −∞."""
     raise_for_overflow(method, means.dtype)
-    if is_bare() and (refused := np.argwhere(on_host(means) == -np.inf)).size:
-        index, (x, y, weights) = int(refused[0, 0]), sample
+    if is_bare() and (refused := means == -np.inf).any():
+        index, (x, y, weights) = int(np.argwhere(refused)[0, 0]), sample
         values = on_host(row_losses(member(ensemble, index), loss, x, y, weights=weights))
         subject = f"The loss of member {index} is" if len(means) > 1 else "The loss is"
         raise_for_refused(method, values, host_kept(weights), subject)

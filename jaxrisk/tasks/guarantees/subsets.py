@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxrisk.parts.control import any_lane
-from jaxrisk.parts.ensembles import is_listed, member_count, stack
-from jaxrisk.parts.meshes import on_host
+from jaxrisk.parts.ensembles import is_listed, member_count, members_at, stack
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.tasks.ensemble_risks import member_groups
@@ -78,7 +77,7 @@ def _batch(stacked: Any) -> int:
 def _score_group(function: Callable, members: Any, wanted: Any, most: Any) -> Any:
     if is_bare():
         whole = most or is_listed(members)
-        return on_host(function(members)) if whole else _in_batches(function, members, wanted, None)
+        return function(members) if whole else _in_batches(function, members, wanted, None)
     arrays, rest = eqx.partition(members, eqx.is_array)
     members = eqx.combine(lax.stop_gradient(arrays), rest)
     whole = jax.jit(lambda: lax.stop_gradient(function(members)))
@@ -91,15 +90,14 @@ def _score_group(function: Callable, members: Any, wanted: Any, most: Any) -> An
 def _in_batches(function: Callable, stacked: Any, wanted: Any, results: Any) -> Any:
     xp: Any = np if is_bare() else jnp
     size, order = _batch(stacked), xp.argsort(~wanted, stable=True)
-    arrays, rest = eqx.partition(stacked, eqx.is_array)
 
     def step(number: Any, results: Any) -> Any:
         places = order[xp.minimum(number * size + xp.arange(size), len(order) - 1)]
-        values = function(eqx.combine(jax.tree.map(lambda a: a[places], arrays), rest))
+        values = function(members_at(stacked, places))
         if not is_bare():
             return results.at[places].set(lax.stop_gradient(values))
         results = np.full((len(order), values.shape[1]), np.nan, values.dtype) if results is None else results
-        results[places] = on_host(values)
+        results[places] = values
         return results
 
     batches = -(-wanted.sum() // size)

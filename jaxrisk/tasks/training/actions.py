@@ -21,6 +21,7 @@ from jaxrisk.passes.rows import among_finite, tile_losses, weigh
 from jaxrisk.passes.scoring import action_like
 from jaxrisk.passes.weights import Weights, scaled
 from jaxrisk.tasks.boundary.faults import raise_for_sample
+from jaxrisk.tasks.boundary.padding import padded
 from jaxrisk.tasks.boundary.sample import Sample, as_tree, check_loss, host_kept, narrowed
 from jaxrisk.tasks.risk import explain_nan, mean_of_sum
 
@@ -47,6 +48,8 @@ def _row_axes(loss: Any, actions: Any, y: Any, weights: Any) -> int:
             f"weights must have the shape of the axes that count rows, such as {shapes[0][:shared]}, "
             f"but has shape {weights.shape}."
         )
+    if shared == 1:
+        return 1
     # The last axis belongs to the action if the loss can take it so, as it does in `empirical_risk`.
     vectors = max(1, min(shared, max(leaf.ndim for leaf in jax.tree.leaves(actions)) - 1))
     refusals = []
@@ -64,8 +67,10 @@ def _flattened(loss: Any, sample: Sample) -> Any:
     return Sample(actions, y, None if sample.weights is None else sample.weights.reshape(-1))
 
 
-def _risk(loss: Any, sample: Sample) -> Array:
+def _risk(loss: Any, sample: Sample, unpadded: Any = None) -> Array:
     actions, y, weights = _flattened(loss, sample)
+    if weights is None and unpadded is not None:
+        weights = jnp.repeat(unpadded, row_count(actions) // len(unpadded))
     action, found = action_like(itself, actions), scaled(weights, row_count(actions))
     marks: Any = None if y is None else label_marks(loss, action, y, None)
     # A bad label spoils its own row, which saves a small step the cost of a sum over the labels.
@@ -85,6 +90,14 @@ def _risk(loss: Any, sample: Sample) -> Array:
 
 
 _risk_compiled = compiled_light(_risk)
+
+
+def _padded(sample: Sample) -> tuple:
+    """The sample, perhaps with a longer first axis, and which places on that axis are its own."""
+    if not all(leaf.size and leaf.ndim for leaf in jax.tree.leaves(sample.x)):
+        return sample, None
+    (actions, y, own), weights = padded("actions", Sample(sample.x, sample.y, None), sample.weights)
+    return Sample(actions, y, weights), own
 
 
 @on_any_mesh
@@ -113,8 +126,8 @@ def risk(loss: Callable, actions: Any, y: Any, *, weights: Any = None) -> Any:
         sample = jax.tree.map(lambda whole, narrow: narrow.reshape(whole.shape), sample, rows)
     if not is_bare():
         return _risk(loss, jax.tree.map(jnp.asarray, sample))
-    value = _risk_compiled(loss, sample)
-    if np.isnan(value):
+    value = _risk_compiled(loss, *_padded(sample))
+    if np.isnan(np.asarray(value)):
         rows = _flattened(loss, sample._replace(weights=None if weights is None else np.asarray(weights)))
         # An action that is NaN comes from a diverged model, which is no mistake in the input.
         raise_for_sample(loss, action_like(itself, rows.x), rows._replace(x=None))

@@ -8,9 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxrisk.parts.control import any_lane
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import is_bare
-from jaxrisk.parts.readable import Readable, brief, is_readable
+from jaxrisk.parts.readable import Lean, Readable, brief, is_readable
+from jaxrisk.passes.rows import with_derivative_of
 from jaxrisk.passes.weights import signs
 from jaxrisk.tasks.boundary.faults import raise_for_weights
 from jaxrisk.tasks.training.values import raise_for_values, read_values
@@ -22,7 +24,7 @@ def _units(dtype: Any) -> np.ndarray:
     return np.ldexp(1.0, [half, 0, -half - 12]).astype(dtype)
 
 
-class RiskTally(Readable):
+class RiskTally(Lean, Readable):
     """A risk that accumulates over batches. Up to rounding, it does not depend on the batching.
 
     It is a pytree of sums, so it can be a `scan` carry, and `jax.lax.psum(tally, axis)` joins devices.
@@ -51,7 +53,7 @@ class RiskTally(Readable):
         """The tally with these rows too. `losses` has any shape, and `weights` the same."""
         losses, weights = read_values(losses, weights, "losses")
         tally, spoiled = _updated(self, losses, _in_range(weights))
-        if is_bare() and spoiled:
+        if is_bare() and np.asarray(spoiled):
             if weights is not None and np.any(weights):
                 raise_for_weights(weights)
             raise_for_values(losses, weights, "losses")
@@ -84,7 +86,7 @@ class RiskTally(Readable):
         return _summary(self)[3]
 
     def _checked(self, risk: Array) -> Array:
-        if is_bare() and np.isnan(risk).any() and not np.any(self.weight):
+        if is_bare() and np.isnan(np.asarray(risk)).any() and not np.any(self.weight):
             raise ValueError("The tally has no row with a positive weight, so it has no risk yet.")
         return risk
 
@@ -116,12 +118,9 @@ def _joined(left: RiskTally, right: RiskTally) -> RiskTally:
     return _plus(left, right._sums, right._lost)
 
 
-@jax.jit
-def _updated(tally: RiskTally, losses: Array, weights: Array | None) -> tuple[RiskTally, Array]:
-    dtype = tally._sums.dtype
-    weights = jnp.ones(losses.shape, dtype) if weights is None else weights
-    kept, negative = signs(weights)
-    losses, weights = losses.astype(dtype), weights.astype(dtype)
+def _careful_sums(losses: Array, weights: Array, kept: Array, negative: Array) -> Array:
+    """A batch's five sums, whatever its numbers are. They are NaN if one is invalid."""
+    dtype = losses.dtype
     spoiled = (negative | ~jnp.isfinite(weights) | kept & ~(losses > -jnp.inf)).any()
     # A CPU reads a subnormal weight as 0.
     weights += jnp.where(kept & (weights == 0), jnp.finfo(dtype).tiny, 0)
@@ -135,8 +134,32 @@ def _updated(tally: RiskTally, losses: Array, weights: Array | None) -> tuple[Ri
         return jnp.where(kept & finite & ~fits, jnp.inf, product).sum()
 
     masses = jnp.where(finite, weights, 0).sum(), lax.stop_gradient(jnp.where(finite, 0, weights).sum())
-    sums = jnp.stack([*map(total, _units(dtype)), *masses])
-    return _plus(tally, sums * jnp.where(spoiled, jnp.nan, 1), 0), spoiled
+    return jnp.stack([*map(total, _units(dtype)), *masses]) * jnp.where(spoiled, jnp.nan, 1)
+
+
+def _is_small(total: Array) -> Array:
+    """Whether the products in this sum may have lost digits to underflow."""
+    info = jnp.finfo(total.dtype)
+    return jnp.abs(total) < info.tiny / info.eps**2
+
+
+@jax.jit
+def _updated(tally: RiskTally, losses: Array, given: Array | None) -> tuple[RiskTally, Array]:
+    dtype = tally._sums.dtype
+    weights = jnp.ones(losses.shape, dtype) if given is None else given
+    batch = losses.astype(dtype), weights.astype(dtype), *signs(weights)
+    losses, weights, kept, negative = fixed = lax.stop_gradient(batch)
+    # Most batches need one sum in place of five, which is several times faster. The other units follow.
+    total = jnp.where(kept, weights * losses, 0).sum()
+    mass = jnp.where(negative | kept & (weights == 0), jnp.nan, weights).sum()
+    mass, unusual = (mass, _is_small(total)) if given is not None else (len(losses) + 0 * total, False)
+    scaled = lax.optimization_barrier(total * _units(dtype)) * _units(dtype)
+    sums = lax.cond(
+        any_lane(unusual | ~jnp.isfinite(total + mass)),
+        lambda: _careful_sums(*fixed),
+        lambda: jnp.concatenate([scaled, jnp.stack([mass, 0 * mass])]),
+    )
+    return _plus(tally, with_derivative_of(sums, _careful_sums(*batch)), 0), jnp.isnan(sums[-1])
 
 
 @jax.jit
@@ -144,7 +167,7 @@ def _summary(tally: RiskTally) -> tuple[Array, Array, Array, Array]:
     *totals, finite, infinite = jnp.moveaxis(tally._sums + tally._lost, -1, 0)
     info = jnp.finfo(finite.dtype)
     # The middle unit serves unless its sum has left the range in which products keep their digits.
-    small = (jnp.abs(totals[1]) < info.tiny / info.eps**2) & jnp.isfinite(totals[0])
+    small = _is_small(totals[1]) & jnp.isfinite(totals[0])
     large = ~jnp.isfinite(totals[1])
     total, unit = (jnp.where(large, a[2], jnp.where(small, a[0], a[1])) for a in (totals, _units(info.dtype)))
     # The barrier keeps XLA from multiplying the two units together.
