@@ -24,12 +24,12 @@ from jaxrisk.tasks.inference.variance import covariance, standard_errors
 from jaxrisk.tasks.minimizing.function import Solution, minimize
 from jaxrisk.tasks.minimizing.model import fit_model
 from jaxrisk.tasks.population.curve import learning_curve
+from jaxrisk.tasks.population.decomposition import decompose_excess_risk
 from jaxrisk.tasks.population.result import Decomposition, Estimate, LearningCurve
 from jaxrisk.tasks.population.risks import (
     bayes_predictor,
     bayes_risk,
     conditional_risk,
-    decompose_excess_risk,
     excess_risk,
     population_risk,
 )

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxrisk.losses import Absolute, Gamma, Huber, Logistic, Pinball, Poisson, Softmax, Squared
+from jaxrisk.losses import Gamma, Logistic, Poisson, Softmax, Squared
 from jaxrisk.parts.arrays import as_array
 from jaxrisk.parts.columns import check_same, names_of, raise_for_missing
 from jaxrisk.parts.extras import needs
@@ -192,6 +193,13 @@ def _classes(labels: np.ndarray, kept: Any, column: Any) -> np.ndarray:
     return found
 
 
+def _is_regression(loss: Any) -> bool:
+    """Whether the loss is 0 where the action is the label."""
+    if loss is None or getattr(loss, "binary", False):
+        return False
+    return all(loss(end, end) == 0 for end in map(jnp.float32, (-1, 1)))
+
+
 def _is_probabilistic(classifier: Any) -> bool:
     return classifier.loss is None or isinstance(classifier.loss, Logistic | Softmax)
 
@@ -201,7 +209,7 @@ class RiskClassifier(ClassifierMixin, _RiskEstimator):
 
     The default loss is `Logistic` for two classes and `Softmax` for more, and there is no default penalty.
     Any loss but `Softmax` fits each of several classes against the rest. It gets the labels 0 and 1, or −1
-    and +1 if it is a regression loss such as `Squared`, and an action above 0 predicts the latter. The
+    and +1 if, like `Squared`, it is 0 at the label, and an action above 0 predicts the latter. The
     arguments and attributes are those of `RiskRegressor`, with `classes_`.
 
     >>> model = RiskClassifier().fit([[0], [1], [2], [3]], ["no", "yes", "no", "yes"])
@@ -238,7 +246,7 @@ class RiskClassifier(ClassifierMixin, _RiskEstimator):
 
     def _coded(self, labels: np.ndarray) -> np.ndarray:
         # The threshold of 0 must lie midway between the targets of a regression.
-        return 2.0 * labels - 1 if isinstance(self.loss, Squared | Absolute | Huber | Pinball) else labels
+        return 2.0 * labels - 1 if _is_regression(self.loss) else labels
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Each class's score, (n, classes), or for two classes the margin of the second, (n,)."""

@@ -2,7 +2,8 @@
 
 from jaxrisk.parts.laws.base import Law
 from jaxrisk.parts.laws.continuous import MultivariateNormal, Normal, Uniform
-from jaxrisk.parts.laws.finite import Bernoulli, Categorical, Discrete, Finite
+from jaxrisk.parts.laws.discrete import Discrete, Finite
+from jaxrisk.parts.laws.finite import Bernoulli, Categorical
 from jaxrisk.parts.laws.joint import Joint, Sampler
 from jaxrisk.tasks.population.divergence import kl_divergence
 from jaxrisk.tasks.population.gaussian import gaussian_mle

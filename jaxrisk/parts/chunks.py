@@ -77,7 +77,8 @@ def scan(chunk: Chunk | None, step: Callable, carry: Any, inputs: Any, units: in
     return while_loop(chunk, lambda s: s[0] < count, advance, start, lambda s: (s[0] * units, None))[2]
 
 
-def _in_chunks(part: Callable, length: Length) -> Any:
+def in_chunks(part: Callable, length: Length) -> Any:
+    """The last result of `part(saved, until)`, which gives a result, `saved`, and `Chunk.reached`."""
     total, saved, done = int(length.total), None, 0
 
     def go(units: float) -> tuple[Any, bool, float]:
@@ -124,7 +125,7 @@ def resumable(length: Callable[..., Length], size: str = "stage") -> Callable[[C
                 found = length(*arguments)
                 most = max(int(found.total), _USUAL_STEPS if found.unit == "step" else 0)
                 if has_bar() or most * found.seconds > _UNWATCHED_SECONDS:
-                    return _in_chunks(lambda saved, until: part(saved, until, *arguments), found)
+                    return in_chunks(lambda saved, until: part(saved, until, *arguments), found)
             return whole(*arguments, None)
 
         return call

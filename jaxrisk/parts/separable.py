@@ -59,6 +59,18 @@ class Separable(eqx.Module):
         lower = jnp.where(side > 0, jnp.maximum(self.lower, 0), self.lower)
         return lower, jnp.where(side < 0, jnp.minimum(self.upper, 0), self.upper)
 
+    def within_face(self, params: Array, gradient: Array, trial: Array) -> Array:
+        """`trial`, stopped at the first kink of each coordinate on its way from `params`."""
+        if not self.kinked:
+            return trial
+        return jnp.clip(trial, *self.face(params, self.least_subgradient(params, gradient)))
+
+    def leaving_kinks(self, params: Array, subgradient: Array, direction: Array) -> Array:
+        """`direction`, with 0 for each coordinate that it would take uphill from a kink."""
+        if not self.kinked:
+            return direction
+        return jnp.where(self.at_kink(params) & (direction * subgradient >= 0), 0, direction)
+
     def at_kink(self, params: Array) -> Array:
         """Which coordinates are on a bound, or at 0 under L1."""
         return (params <= self.lower) | (params >= self.upper) | (params == 0) & (self.l1 > 0)

@@ -11,6 +11,7 @@ from jaxrisk.parts.control import choose, compiled
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.readable import Readable
 from jaxrisk.parts.status import Status
+from jaxrisk.problems.building import unstandardized
 from jaxrisk.problems.linear import Point, Problem
 from jaxrisk.problems.objective import Flat, Function, read_function
 
@@ -21,9 +22,13 @@ class Iteration(NamedTuple):
     problem: Any
     update: Callable[[Point, Any], tuple[Array, Any]]
     memory: Any = None
-    """In a linear fit, whose start is settled later, this may be a function of the start."""
+    """The first memory, or a function that gives it from the first parameters."""
     descends: bool = True
     """Whether a step that raises the objective shows that the method's premise is false."""
+
+    def memory_at(self, start: Array) -> Any:
+        """The first memory."""
+        return self.memory(start) if callable(self.memory) else self.memory
 
 
 class State(NamedTuple):
@@ -43,12 +48,15 @@ class Solver(Readable):
     """Whether every step is tested against the objective, also with `tol=0` and in `step`."""
 
     @abc.abstractmethod
-    def prepare(self, problem: Problem) -> Iteration:
-        """Do the work that all steps of a linear fit share, maybe in other coordinates than `problem`."""
+    def bind(self, flat: Any) -> Iteration:
+        """The iteration for a `Flat`. With `prepare` as it is, also for a linear fit's `Problem`.
 
-    @abc.abstractmethod
-    def bind(self, flat: Flat) -> Iteration:
-        """The iteration for any other objective."""
+        Both have `penalty` and `evaluate`.
+        """
+
+    def prepare(self, problem: Problem) -> Iteration:
+        """The iteration for a linear fit, by default in the user's own coordinates."""
+        return self.bind(unstandardized(problem))
 
     def init(self, objective: Callable, params: Any, args: Any = ()) -> State:
         """The state before the first step on `objective(params, *args)`."""
@@ -71,7 +79,7 @@ def _state(memory: Any, objective: Array, taken: Any) -> State:
 
 def _init(solver: Solver, function: Function) -> State:
     flat = Flat(function)
-    return _state(solver.bind(flat).memory, flat.values(flat.start)[0], True)
+    return _state(solver.bind(flat).memory_at(flat.start), flat.values(flat.start)[0], True)
 
 
 def _step(solver: Solver, function: Function, memory: Any) -> tuple[Any, State]:

@@ -177,10 +177,7 @@ def polished(flat: Flat, progress: Progress, tol: Any) -> tuple[Progress, Array]
 
     def advance(number: Any, state: tuple) -> tuple:
         point, old = state
-        trial = point.params + old.step
-        if penalty.kinked:
-            subgradient = penalty.least_subgradient(point.params, point.gradient)
-            trial = jnp.clip(trial, *penalty.face(point.params, subgradient))
+        trial = penalty.within_face(point.params, point.gradient, point.params + old.step)
         there = flat.evaluate(trial)
         new = stationarity.newton(flat, there, jnp.ones_like(trial), lambda _: jnp.inf)
         better = there.finite & (new.gain < old.gain) & (there.objective <= point.objective + old.gain)

@@ -1,9 +1,4 @@
-"""L-BFGS with a long memory, in a form whose cost is five matrix-vector products.
-
-With steps S, changes of gradient Y, R the upper triangle of SYᵀ and D its diagonal, the two loops of L-BFGS
-are a = R⁻¹Sg, r = H₀(g − Yᵀa) and Hg = r + SᵀR⁻ᵀ(Da − Yr). R⁻¹ is kept: a new pair adds a column to it, and
-forgetting the oldest clears a row and a column.
-"""
+"""L-BFGS for any objective, with a long memory and a diagonal that learns each parameter's units."""
 
 from typing import NamedTuple
 
@@ -12,7 +7,6 @@ from jaxtyping import Array
 
 from jaxrisk.parts.control import choose
 from jaxrisk.parts.matrices import epsilon, inner
-from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.blocks import row_bytes
 from jaxrisk.passes.storage.base import has_stored
 from jaxrisk.problems.linear import Point
@@ -21,6 +15,7 @@ from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers import descent, wolfe
 from jaxrisk.solvers.descent import Descent, Method, Move
 from jaxrisk.solvers.driver import Limits
+from jaxrisk.solvers.pairs import Pairs, normalized
 from jaxrisk.solvers.wolfe import cautious_length, norm
 
 _FEWEST_PAIRS, _MOST_PAIRS = 10, 64
@@ -37,14 +32,9 @@ _REHEARSAL_PASSES, _MOST_REHEARSED, _REHEARSAL_TOL = 4, 100, 1e-2
 
 
 class _Memory(NamedTuple):
-    steps: Array
-    changes: Array
-    inverse: Array
-    """R⁻¹. It is 0 in the rows and columns of pairs that are not in use."""
+    pairs: Pairs
     diagonal: Array
     """H₀."""
-    learned: Array
-    """How many pairs have entered since the memory was last cleared."""
     direction: Array
     least: Array
     idle: Array
@@ -60,33 +50,14 @@ def _updated(diagonal: Array, step: Array, change: Array) -> Array:
 
 
 def _remembered(memory: _Memory, step: Array, change: Array) -> _Memory:
-    """The memory with one more pair, if that shows curvature. Pairs are scaled so that D is 1."""
-    bend = inner(step, change)
-    usable = bend > epsilon(step) * inner(jnp.abs(step), jnp.abs(change))
-    step, change = (jnp.where(usable, a / jnp.sqrt(bend), 0) for a in (step, change))
-    slot = memory.learned % len(memory.steps)
-    own = jnp.arange(len(memory.steps)) == slot
-    steps, changes = memory.steps.at[slot].set(step), memory.changes.at[slot].set(change)
-    inverse = jnp.where(own[:, None] | own[None], 0, memory.inverse)
-    column = jnp.where(own, usable, -matmul(inverse, matmul(steps, change)))
-    diagonal = jnp.where(
-        memory.learned == 0, jnp.ones_like(step) / norm(change) / norm(change), memory.diagonal
-    )
-    diagonal /= inner(change * diagonal, change)
-    diagonal = _updated(diagonal, step, change)
+    """The memory with one more pair, if that shows curvature."""
+    step, change, usable = normalized(step, change)
+    first = jnp.ones_like(step) / norm(change) / norm(change)
+    diagonal = jnp.where(memory.pairs.learned == 0, first, memory.diagonal)
+    diagonal = _updated(diagonal / inner(change * diagonal, change), step, change)
     return memory._replace(
-        steps=steps,
-        changes=changes,
-        inverse=jnp.where(own[None], column[:, None], inverse),
-        diagonal=jnp.where(usable, diagonal, memory.diagonal),
-        learned=memory.learned + usable,
+        pairs=memory.pairs.added(step, change, usable), diagonal=jnp.where(usable, diagonal, memory.diagonal)
     )
-
-
-def _times_inverse(memory: _Memory, gradient: Array) -> Array:
-    first = matmul(memory.inverse, matmul(memory.steps, gradient))
-    middle = _BOLDNESS * memory.diagonal * (gradient - matmul(first, memory.changes))
-    return middle + matmul(matmul(first - matmul(memory.changes, middle), memory.inverse), memory.steps)
 
 
 def long_memory(flat: Flat) -> Method:
@@ -98,31 +69,26 @@ def long_memory(flat: Flat) -> Method:
 
         def along(length: Array) -> Array:
             trial = start.params + jnp.where(started, length, 0) * memory.direction
-            if not penalty.kinked:
-                return trial
-            subgradient = penalty.least_subgradient(start.params, start.gradient)
-            return jnp.clip(trial, *penalty.face(start.params, subgradient))
+            return penalty.within_face(start.params, start.gradient, trial)
 
         point, length, trials = wolfe.search(flat, start, along, started)
         moved, change = point.params - start.params, point.gradient - start.gradient
         gradient = penalty.least_subgradient(point.params, point.gradient)
         if penalty.kinked:
             change = jnp.where(penalty.at_kink(point.params) & (moved == 0), 0, change)
+        fresh = memory.pairs.learned == 0
         # A leap says less about the curvature at its end than the rehearsal's own steps do.
-        fresh, memory = memory.learned == 0, _remembered(memory, jnp.where(memory.leaping, 0, moved), change)
+        memory = _remembered(memory, jnp.where(memory.leaping, 0, moved), change)
         leaping = memory.leaping & ~started
-        direction = jnp.where(leaping, memory.direction, -_times_inverse(memory, gradient))
-        if penalty.kinked:
-            direction = jnp.where(penalty.at_kink(point.params) & (direction * gradient >= 0), 0, direction)
+        direction = -memory.pairs.times(gradient, _BOLDNESS * memory.diagonal)
+        direction = penalty.leaving_kinks(
+            point.params, gradient, jnp.where(leaping, memory.direction, direction)
+        )
         expected = -inner(gradient, direction) / 2
-        forget = (length == 0) | (memory.learned == 0) | ~((expected > 0) & (expected < jnp.inf))
+        forget = (length == 0) | (memory.pairs.learned == 0) | ~((expected > 0) & (expected < jnp.inf))
         reach = jnp.maximum(cautious_length(point.params), norm(moved))
         steepest = jnp.where(gradient.any(), -gradient / norm(gradient) * reach, 0)
-        direction, inverse, learned = choose(
-            forget,
-            (steepest, jnp.zeros_like(memory.inverse), 0 * memory.learned),
-            (direction, memory.inverse, memory.learned),
-        )
+        direction = jnp.where(forget, steepest, direction)
         expected = -inner(gradient, direction) / 2
         # The slopes show a gain that a large constant in the objective would hide.
         fall = jnp.maximum(first - point.objective, point.rounding)
@@ -131,8 +97,7 @@ def long_memory(flat: Flat) -> Method:
         idle = jnp.where(gained, 0, memory.idle + jnp.where(length == 0, _PATIENCE // 2, 1))
         stuck = (idle >= _PATIENCE) | (length == 0) & fresh | ~gradient.any()
         memory = memory._replace(
-            inverse=inverse,
-            learned=learned,
+            pairs=memory.pairs.cleared_if(forget),
             direction=direction,
             least=jnp.minimum(expected, memory.least),
             idle=idle,
@@ -141,10 +106,9 @@ def long_memory(flat: Flat) -> Method:
         return Move(point, memory, trials, expected, stuck)
 
     affordable = _MEMORY_BYTES // (2 * size * flat.dtype.itemsize)
-    pairs = max(_FEWEST_PAIRS, min(_MOST_PAIRS, affordable, 4 * size))
-    empty, still, zero = jnp.zeros((pairs, size), flat.dtype), jnp.zeros_like(flat.start), jnp.int32(0)
-    inverse, unknown = jnp.zeros((pairs, pairs), flat.dtype), jnp.full((), jnp.inf, flat.dtype)
-    return Method(step, _Memory(empty, empty, inverse, still, zero, still, unknown, zero, jnp.array(False)))
+    pairs = Pairs.empty(max(_FEWEST_PAIRS, min(_MOST_PAIRS, affordable, 4 * size)), flat.start)
+    still, unknown = jnp.zeros_like(flat.start), jnp.full((), jnp.inf, flat.dtype)
+    return Method(step, _Memory(pairs, still, still, unknown, jnp.int32(0), jnp.array(False)))
 
 
 def rehearsal_rows(model: Model) -> int:

@@ -57,8 +57,7 @@ class Optax(Solver):
         return self._iteration(problem, ravel, problem.predictor)
 
     def bind(self, flat: Flat) -> Iteration:
-        iteration = self._iteration(flat, flat.ravel, flat.unravel)
-        return iteration._replace(memory=iteration.memory(flat.penalty.project(flat.start)))
+        return self._iteration(flat, flat.ravel, flat.unravel)
 
     def _iteration(self, problem: Problem | Flat, ravel: Callable, unravel: Callable) -> Iteration:
         penalty = problem.penalty

@@ -27,7 +27,8 @@ class _Memory(NamedTuple):
 
 def proposals(flat: Flat, solver: Solver, tol: Any) -> Method:
     """The method. An optimizer's step to where the objective is not finite is halved until it is."""
-    _, update, own, descends = solver.bind(flat)
+    iteration, origin = solver.bind(flat), flat.penalty.project(flat.start)
+    update, descends = iteration.update, iteration.descends
 
     def step(start: Point, memory: _Memory, first: Array) -> Move:
         started = first < jnp.inf
@@ -52,5 +53,5 @@ def proposals(flat: Flat, solver: Solver, tol: Any) -> Method:
         memory = _Memory(trial, own, jnp.fmin(expected, memory.least), idle)
         return Move(point, memory, passes, expected, stuck, refused)
 
-    start = _Memory(flat.penalty.project(flat.start), own, jnp.full((), jnp.inf, flat.dtype), jnp.int32(0))
+    start = _Memory(origin, iteration.memory_at(origin), jnp.full((), jnp.inf, flat.dtype), jnp.int32(0))
     return Method(step, start, monotone=False)

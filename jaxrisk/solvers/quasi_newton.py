@@ -1,11 +1,9 @@
 """Preconditioned L-BFGS, for problems that cannot afford a Hessian or do not declare one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array
 
 from jaxrisk.parts.control import update_if
@@ -25,6 +23,7 @@ from jaxrisk.problems.linear import Point, Problem
 from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import Limits, Progress
 from jaxrisk.solvers.line_search import search, unexplored
+from jaxrisk.solvers.pairs import Pairs, normalized
 
 _MEMORY = 10
 # Up to this many columns, the preconditioner undoes their correlation. Above, it undoes their scales.
@@ -37,7 +36,11 @@ _UNPROVEN_MARGIN = 0.01
 class _State(NamedTuple):
     progress: Progress
     point: Point
-    memory: Any
+    pairs: Pairs
+    diagonal: Array
+    """H₀, as one number."""
+    gradient: Array
+    """The shortest subgradient, in the preconditioner's coordinates."""
     direction: Array
     least: Array
     """The least size that the gradient has had."""
@@ -72,32 +75,25 @@ def quasi_newton(problem: Problem, progress: Progress, limits: Limits) -> Progre
     """Go on from `progress`. Under `L1` or `Box`, each step stays on one face of the penalty."""
     penalty, (into, out_of, across) = problem.penalty, _preconditioner(problem)
     proven = not (problem.others or isinstance(problem.loss, Undeclared))
-    lbfgs = optax.scale_by_lbfgs(_MEMORY)
 
     def step(state: _State) -> _State:
         start, old, first = state.point, state.progress, state.least == jnp.inf
 
         def along(length: Array) -> Array:
-            trial = start.params + length * state.direction
-            if not penalty.kinked:
-                return trial
-            return jnp.clip(
-                trial, *penalty.face(start.params, penalty.least_subgradient(start.params, start.gradient))
-            )
+            return penalty.within_face(start.params, start.gradient, start.params + length * state.direction)
 
         point, length, trials = search(problem, start, along)
         progress = old._replace(steps=old.steps + ~first, passes=old.passes + trials).moved_to(problem, point)
         progress = progress.ending(~point.finite, driver.failure(point))
         subgradient = penalty.least_subgradient(point.params, point.gradient)
         gradient = across(subgradient)
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            move, memory = lbfgs.update(gradient, state.memory, into(point.params))
-        direction = -out_of(jnp.where(first | (length == 0) | ~(inner(move, gradient) > 0), gradient, move))
-        if penalty.kinked:
-            direction = jnp.where(
-                penalty.at_kink(point.params) & (direction * subgradient >= 0), 0, direction
-            )
-        elif problem.loss.shift_invariant:
+        moved, change, usable = normalized(into(point.params - start.params), gradient - state.gradient)
+        pairs = state.pairs.added(moved, change, usable)
+        diagonal = jnp.where(usable, 1 / inner(change, change), state.diagonal)
+        move = pairs.times(gradient, diagonal)
+        direction = -out_of(jnp.where((length == 0) | ~(inner(move, gradient) > 0), gradient, move))
+        direction = penalty.leaving_kinks(point.params, subgradient, direction)
+        if problem.loss.shift_invariant and not penalty.kinked:
             direction -= direction.mean(axis=0, keepdims=True)
 
         size = inner(gradient, gradient) / 2
@@ -122,10 +118,9 @@ def quasi_newton(problem: Problem, progress: Progress, limits: Limits) -> Progre
             )
         progress = progress.ending(done, Status.OK).ending(stagnant & (limits.tol > 0), Status.STALLED)
         least = jnp.fmin(jnp.fmin(size, state.least), jnp.finfo(size.dtype).max)
-        return _State(progress, point, memory, direction, least, idle, due)
+        return _State(progress, point, pairs, diagonal, gradient, direction, least, idle, due)
 
-    point, params = unexplored(progress.params), progress.params
-    state = _State(
-        progress, point, lbfgs.init(params), 0 * params, point.objective, jnp.zeros((), int), point.objective
-    )
+    point, still = unexplored(progress.params), 0 * progress.params
+    pairs, one, unknown = Pairs.empty(_MEMORY, still), jnp.ones((), still.dtype), point.objective
+    state = _State(progress, point, pairs, one, still, still, unknown, jnp.zeros((), int), unknown)
     return driver.drive(step, state, limits).progress

@@ -36,10 +36,10 @@ def iterate(
     Unless `watched`, a method that descends takes all steps without a look at the objective. If they
     diverge, the best point that it knows is its start.
     """
-    problem, update, memory, descends = iteration
+    problem, update, _, descends = iteration
     origin = params = progress.params
     watched = watched or not descends
-    memory = memory(params) if callable(memory) else memory
+    memory = iteration.memory_at(params)
     if not watched:
         steps = jnp.asarray(limits.max_steps, jnp.int32)
         _, params, memory = chunks.while_loop(

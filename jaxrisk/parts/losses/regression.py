@@ -4,32 +4,12 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import PiecewiseLoss
 from jaxrisk.parts.precision import einsum, float_dtype
+from jaxrisk.parts.ranks import quantile
 from jaxrisk.parts.settings import Setting, setting
-
-
-def _quantile(labels: Array, weights: Array, level: Any) -> Array:
-    """The least label at which the weight reaches `level`. A sort is slower, and gathers sharded rows."""
-    info = jnp.iinfo(f"int{jnp.finfo(float_dtype(labels)).bits}")
-    bits = lax.bitcast_convert_type(lax.stop_gradient(labels).astype(float_dtype(labels)), info.dtype)
-    # Whole numbers in the order of the labels, among which each bisection settles one bit.
-    keys, shares = jnp.where(bits < 0, bits ^ info.max, bits), lax.stop_gradient(weights)
-    wanted = lax.stop_gradient(level) * shares.sum()
-
-    def bisect(_: Array, ends: tuple) -> tuple:
-        low, high = ends
-        middle = (low & high) + ((low ^ high) >> 1)
-        reached = jnp.where(keys <= middle, shares, 0).sum()
-        enough = (reached >= wanted) & (reached > 0) | (middle == high)
-        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
-
-    ends = jnp.where(shares > 0, keys, info.max).min(), jnp.where(shares > 0, keys, info.min).max()
-    found = keys == lax.fori_loop(0, info.bits, bisect, ends)[1]
-    return jnp.where(found, labels, -jnp.inf).max()
 
 
 class Squared(PiecewiseLoss):
@@ -78,7 +58,7 @@ class Absolute(PiecewiseLoss):
         return -1.0, 1.0
 
     def bayes_action(self, labels: Array, weights: Array) -> Array:
-        return _quantile(labels, weights, 0.5)
+        return quantile(labels, weights, 0.5)
 
 
 def _is_level(tau: Any) -> Any:
@@ -104,7 +84,7 @@ class Pinball(PiecewiseLoss):
         return jnp.asarray(-self.tau, like.dtype), jnp.asarray(1 - self.tau, like.dtype)
 
     def bayes_action(self, labels: Array, weights: Array) -> Array:
-        return _quantile(labels, weights, self.tau)
+        return quantile(labels, weights, self.tau)
 
 
 def _is_width(delta: Any) -> Any:

@@ -1,12 +1,16 @@
 """A SciPy sparse matrix on the host. Linear predictors take it as it is; others read dense blocks of it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrisk.parts.arrays import narrowable
-from jaxrisk.passes.storage.packets import Packets, packed
+from jaxrisk.parts.precision import float_dtype
+from jaxrisk.passes.storage.packets import packed
 from jaxrisk.passes.storage.reader import Reader
+from jaxrisk.passes.storage.sparse import Sparse
 
 # Rows read to find the columns that may have no zeros.
 _GLANCE = 64
@@ -28,11 +32,16 @@ class Compressed(Reader):
         super().__init__(own, name)
         self._packets: dict = {}
 
-    def by_rows(self, dtype: Any) -> Packets:
-        """The entries, which are packed once for all the predictors that a call scores."""
-        if dtype not in self._packets:
-            self._packets[dtype] = packed(self.source, dtype)
-        return self._packets[dtype]
+    def stored(self, *, fitted: bool) -> Sparse:
+        """The entries by rows, packed once for all the predictors of a call; for a fit, by columns too."""
+        dtype = float_dtype(self.source)
+        with ThreadPoolExecutor(1) as thread:
+            across = thread.submit(lambda: packed(self.source.tocsc(), dtype)) if fitted else None
+            if dtype not in self._packets:
+                self._packets[dtype] = packed(self.source, dtype)
+            return Sparse(
+                self.shape, dtype, *jax.device_put((self._packets[dtype], across and across.result()))
+            )
 
     def _slice(self, start: int, stop: int) -> Any:
         return self.source[start:stop].toarray()

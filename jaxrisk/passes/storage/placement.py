@@ -10,7 +10,6 @@ from jaxrisk.parts.arrays import as_array, narrowable
 from jaxrisk.passes.storage.compressed import Compressed
 from jaxrisk.passes.storage.reader import Reader, slices_by_rows
 from jaxrisk.passes.storage.shared import shared
-from jaxrisk.passes.storage.sparse import sparse
 from jaxrisk.passes.storage.streamed import streamed
 from jaxrisk.passes.tiles import tile_bytes
 
@@ -55,13 +54,13 @@ def narrowed_rows(rows: Any, name: str, *, as_float: bool, kept: Any = None) -> 
 
 def for_products(x: Any) -> Any:
     """The rows that a linear predictor is scored on: a sparse matrix stays sparse."""
-    return sparse(x, columns=False) if isinstance(x, Compressed) else x
+    return (x.stored(fitted=False) or x) if isinstance(x, Reader) else x
 
 
 def placed(x: Any) -> Any:
     """A matrix in a form that several compiled calls can read without copying it again."""
     if isinstance(x, Reader):
-        return sparse(x, columns=True) if isinstance(x, Compressed) else streamed(x)
+        return x.stored(fitted=True) or streamed(x)
     if not isinstance(x, np.ndarray) or x.nbytes <= tile_bytes() // 8:
         return x
     if (view := shared(x)) is not None:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxrisk.parts.arrays import as_array, narrowable
+from jaxrisk.passes.storage.base import Stored
 from jaxrisk.passes.tiles import tile_bytes
 
 # Tiles in a block. A block ends where a file's chunk does, unless that makes it this many times larger.
@@ -54,6 +55,10 @@ class Reader:
         narrow._narrowing, narrow._blocks, narrow._remembered = {"as_float": as_float, "kept": kept}, {}, []
         narrow.dtype = np.dtype(np.float32) if as_float else jax.dtypes.canonicalize_dtype(self.dtype)
         return narrow
+
+    def stored(self, *, fitted: bool) -> Stored | None:
+        """A form of its own for a linear predictor to be scored or `fitted` on; None to be read by blocks."""
+        return None
 
     def _slice(self, start: int, stop: int) -> Any:
         return self.source[start:stop]

@@ -1,16 +1,13 @@
 """Sparse matrices: products that read only the stored entries, and standardizing without filling in."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrisk.parts.precision import float_dtype, matmul
+from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.storage.base import Stored, take_rows
-from jaxrisk.passes.storage.compressed import Compressed
-from jaxrisk.passes.storage.packets import Packets, packed
+from jaxrisk.passes.storage.packets import Packets
 
 
 class Sparse(Stored):
@@ -111,13 +108,3 @@ class Centered(Stored):
         dense = jnp.broadcast_to(self.common[index], (self.shape[0], len(index)))
         where = stored.places, take_rows(targets, stored.lines)[:, None]
         return self._masked(dense.at[where].add(stored.values, mode="drop"))
-
-
-def sparse(matrix: Compressed, *, columns: bool) -> Sparse:
-    """The matrix for compiled code. A fit needs its `columns` as well."""
-    dtype = float_dtype(matrix.source)
-    if not columns:
-        return Sparse(matrix.shape, dtype, jax.device_put(matrix.by_rows(dtype)), None)
-    with ThreadPoolExecutor(1) as thread:
-        across = thread.submit(lambda: packed(matrix.source.tocsc(), dtype))
-        return Sparse(matrix.shape, dtype, *jax.device_put((matrix.by_rows(dtype), across.result())))

@@ -1,6 +1,5 @@
 """A run from start to end. A bare call compiles each stage when it needs it, and a traced call holds all."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxrisk.parts.chunks import Chunk
+from jaxrisk.parts.chunks import Chunk, Length, in_chunks
 from jaxrisk.parts.control import choose, compiled, update_if
 from jaxrisk.parts.precision import is_bare
-from jaxrisk.parts.progress import show
 from jaxrisk.parts.status import Status
 from jaxrisk.problems.implicit import with_derivative
 from jaxrisk.problems.model import Model
@@ -27,31 +25,23 @@ from jaxrisk.solvers.long_memory import long_memory, rehearsal_rows, rehearsed
 from jaxrisk.solvers.proposals import proposals
 from jaxrisk.tasks.minimizing.request import Job, Reached
 
-# A bare run returns to the host about this often, so that a bar can move and Ctrl-C can stop it.
-_CHUNK_SECONDS = 0.2
-# The first chunk has about this many rows × parameters in its steps, and at most this many steps.
-_FIRST_WORK, _FIRST_STEPS = 10**9, 64
-_GROWTH = 16
+# A step is taken to last this long for each row and parameter. An objective hides its rows, hence the least.
+_SECONDS_PER_PRODUCT, _LEAST_SECONDS = 1e-9, 0.02
 
 
 def _until_done(job: Job, advance: Callable, state: Any, judge: Callable = lambda state: state) -> Any:
     """Alternate `advance(job, state, until)` and `judge`, for as long as the run goes on."""
     if not is_bare():
-        return lax.while_loop(
-            lambda s: s.progress.status == RUNNING, lambda s: judge(advance(job, s, None)), state
-        )
-    total, done = int(job.limits.max_steps), 0
-    steps = min(
-        max(_FIRST_WORK // ((job.batch_size or job.objective.rows) * job.objective.size), 1), _FIRST_STEPS
-    )
-    while np.asarray(state.progress.status) == RUNNING:
-        began, before = time.perf_counter(), done
-        state = advance(job, state, np.int32(min(done + steps, total + 1)))
-        done, seconds = int(np.asarray(state.progress.steps)), time.perf_counter() - began
-        steps = max(1, int(min(max(done - before, 1) * _CHUNK_SECONDS / seconds, _GROWTH * steps)))
-        show(done, total, "step", state.progress.objective)
-        state = judge(state)
-    return state
+        return lax.while_loop(lambda s: _has(s, RUNNING), lambda s: judge(advance(job, s, None)), state)
+
+    def part(saved: Any, until: Any) -> tuple:
+        now = state if saved is None else saved
+        while (running := _has(now, RUNNING)) and np.asarray(now.progress.steps) < until:
+            now = judge(advance(job, now, until))
+        return now, now, (running, now.progress.steps, now.progress.objective)
+
+    seconds = _SECONDS_PER_PRODUCT * (job.batch_size or job.objective.rows) * job.objective.size
+    return in_chunks(part, Length(job.limits.max_steps, max(seconds, _LEAST_SECONDS)))
 
 
 def _limits(job: Job, until: Any) -> Limits:

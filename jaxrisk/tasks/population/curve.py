@@ -21,10 +21,11 @@ from jaxrisk.parts.status import Status
 from jaxrisk.passes.tiles import even_size, tile_bytes
 from jaxrisk.tasks.boundary.report import warn
 from jaxrisk.tasks.boundary.sample import check_loss
+from jaxrisk.tasks.population.expectation import expected, member_risks, raise_infinite, rival
 from jaxrisk.tasks.population.integration import DRAWS, Integration, value_only
+from jaxrisk.tasks.population.learned import Learned, as_ensemble, joined
 from jaxrisk.tasks.population.result import LearningCurve
-from jaxrisk.tasks.population.risks import expected, member_risks, raise_infinite, rival
-from jaxrisk.tasks.population.rules import Learned, as_ensemble, joined, learn
+from jaxrisk.tasks.population.rules import learn
 
 # Samples are drawn this many tiles' bytes at a time.
 _SAMPLE_TILES = 4

@@ -16,9 +16,9 @@ from jaxrisk.parts.laws.joint import Joint
 from jaxrisk.parts.losses.scores import NegativeLogDensity
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.special import exp_excess
+from jaxrisk.tasks.population.expectation import expected
 from jaxrisk.tasks.population.integration import integration
 from jaxrisk.tasks.population.result import Estimate
-from jaxrisk.tasks.population.risks import expected
 
 
 class _LogRatio(eqx.Module):

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.meshes import on_any_mesh
 from jaxrisk.parts.precision import float_dtype, is_bare
+from jaxrisk.parts.ranks import edge_rank, ranks_of
 from jaxrisk.parts.settings import setting
 from jaxrisk.passes.weights import scaled
 from jaxrisk.tasks.boundary.faults import raise_for_weights
@@ -19,28 +20,6 @@ from jaxrisk.tasks.training.values import raise_for_values, read_values
 
 def _is_level(level: Any) -> Any:
     return (level >= 0) & (level < 1)
-
-
-def _ranks(values: Array) -> Array:
-    """Unsigned integers in the order of the floats."""
-    width = 8 * values.dtype.itemsize
-    bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values), np.dtype(f"uint{width}"))
-    sign = bits.dtype.type(1 << (width - 1))
-    return jnp.where(bits >= sign, ~bits, bits | sign)
-
-
-def _edge(ranks: Array, shares: Array, tail: Array) -> Array:
-    """The largest rank at and above which the shares reach `tail`, bit by bit: a sort is slower on a CPU."""
-    width, kind = 8 * ranks.dtype.itemsize, ranks.dtype.type
-
-    def refine(place: Array, edge: Array) -> Array:
-        trial = edge | (kind(1 << (width - 1)) >> place.astype(kind))
-        return jnp.where(jnp.where(ranks >= trial, shares, 0).sum() >= tail, trial, edge)
-
-    # Under `shard_map`, the start must vary over devices as the result does.
-    edge = lax.fori_loop(0, width, refine, (ranks[0] * 0 * (shares[0] > tail)).astype(kind))
-    # Rounding may leave the whole weight a little short of a tail that is all of it.
-    return jnp.maximum(edge, jnp.where(shares > 0, ranks, kind(np.iinfo(kind).max)).min())
 
 
 @jax.jit
@@ -56,8 +35,8 @@ def _cvar(values: Array, level: Array, beyond: Array, weights: Array | None) -> 
             dtype
         )
     tail = (beyond * found.total).astype(dtype)
-    ranks = _ranks(lax.stop_gradient(values))
-    edge = _edge(ranks, lax.stop_gradient(shares), lax.stop_gradient(tail))
+    ranks = ranks_of(lax.stop_gradient(values))
+    edge = edge_rank(ranks, lax.stop_gradient(shares), lax.stop_gradient(tail))
     # Rows that tie at the edge share what the rows above leave of the tail.
     above, tied = jnp.where(ranks > edge, shares, 0), jnp.where(ranks == edge, shares, 0)
     parts = (above + tied / tied.sum() * (tail - above.sum())) / tail
