@@ -19,7 +19,7 @@ from jaxrisk.parts.precision import float_dtype, is_bare, matmul
 from jaxrisk.parts.predictors import Linear, itself
 from jaxrisk.passes.blocks import first_kept, map_blocks, row_bytes, row_count, sum_blocks
 from jaxrisk.passes.labels import label_marks
-from jaxrisk.passes.rows import Summary, among_finite, replace_removed, tile_losses, weigh
+from jaxrisk.passes.rows import Summary, among_finite, replace_removed, tile_losses, weigh, with_derivative_of
 from jaxrisk.passes.storage.base import is_stored
 from jaxrisk.passes.storage.sharded import map_shards, shard_count
 from jaxrisk.passes.storage.sparse import Sparse
@@ -76,7 +76,11 @@ def _sparse_actions(linear: Linear, x: Sparse, kept: Array | None) -> Array:
     coef = coef.astype(float_dtype(coef, x))
     # A coefficient that is not finite spoils the zeros of its column too.
     intercept = linear.intercept.astype(coef.dtype) + lax.stop_gradient(0 * coef).sum(axis=-1)
-    return x.times(jnp.moveaxis(coef, -1, 0), kept) + intercept[None]
+    product = x.times(matrix := jnp.moveaxis(coef, -1, 0), None)
+    if kept is not None:
+        # A removed row keeps its action, which the derivative in its weight needs.
+        product = with_derivative_of(lax.stop_gradient(product), x.times(matrix, kept))
+    return product + intercept[None]
 
 
 def _loss_work(predictor: Any, loss: Any, sample: tuple, spare: Any) -> int:

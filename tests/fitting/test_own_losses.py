@@ -1,6 +1,5 @@
 """Losses and penalties that a user wrote."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
@@ -8,35 +7,7 @@ from scipy import optimize
 import jaxrisk as jxr
 from tests.fitting import reference
 from tests.fitting.samples import ROWS, awkward, plain
-
-
-class PseudoHuber(jxr.losses.ConvexLoss):
-    """√(1 + r²) − 1."""
-
-    curvature = 1.0
-
-    def value(self, action, label):
-        return (action - label) ** 2 / (jnp.sqrt(1 + (action - label) ** 2) + 1)
-
-    def slopes(self, label, like):
-        return -1.0, 1.0
-
-    def conjugate(self, slope, label):
-        return slope * label + slope**2 / (1 + jnp.sqrt(1 - slope**2))
-
-
-class Exponential(jxr.losses.ConvexLoss):
-    """exp(−s a), for s = ±1."""
-
-    def value(self, action, label):
-        return jnp.exp(-label * action)
-
-    def slopes(self, label, like):
-        return jnp.where(label > 0, -jnp.inf, 0), jnp.where(label > 0, 0, jnp.inf)
-
-    def conjugate(self, slope, label):
-        size = jnp.abs(slope)
-        return size * (jnp.log(jnp.where(size > 0, size, 1)) - 1)
+from tests.own_losses import Exponential, PseudoHuber
 
 
 def least(function, size):

@@ -159,6 +159,15 @@ def test_a_gaussian_keeps_float64_in_32_bit_mode(store):
     np.testing.assert_allclose(found.cov, np.cov(x[kept].T, aweights=weights[kept], bias=True), atol=1e-12)
 
 
+def test_a_sparse_row_of_weight_zero_has_a_derivative_in_its_weight():
+    x = scipy.sparse.csr_array([[1.0], [3.0], [np.nan]])
+
+    def risk(weights):
+        return jxr.empirical_risk(jxr.Linear([1.0]), jxr.losses.Squared(), x, np.zeros(3), weights=weights)
+
+    assert jax.jit(jax.grad(risk))(np.array([1.0, 0, 0])).tolist() == [0, 9 - 1, 0]
+
+
 @pytest.mark.parametrize("kind", ["sparse"])
 def test_a_list_of_members_packs_a_sparse_matrix_once(store, monkeypatch):
     calls, packed = [], compressed.packed

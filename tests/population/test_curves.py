@@ -69,6 +69,17 @@ def test_a_rule_sees_its_own_rows_however_it_runs():
     np.testing.assert_allclose(jax.jit(lambda: curve(traced).training)(), first.training, rtol=1e-5)
 
 
+def test_a_rule_that_draws_from_numpy_draws_for_each_replicate():
+    rng = np.random.default_rng(0)
+    for rule in (
+        lambda x, y: jxr.Linear([0.0], 0 * y.mean() + rng.normal()),
+        lambda x, y: jxr.Linear([0.0], (0 * y + rng.normal(size=len(y))).mean()),
+        lambda x, y: jxr.Linear(rng.normal(size=1).astype(np.float32), rng.normal()),
+    ):
+        curve = jxr.learning_curve(rule, losses.Squared(), LAW, sizes=[3, 5], replicates=4, key=KEY)
+        assert len(np.unique(curve.predictors.intercept)) == 8
+
+
 LINE = laws.Joint(laws.Normal([1.0], 1.0), lambda x: laws.Normal(x[0] ** 2, 1.0))
 
 

@@ -32,16 +32,18 @@ class Compressed(Reader):
         super().__init__(own, name)
         self._packets: dict = {}
 
-    def stored(self, *, fitted: bool) -> Sparse:
-        """The entries by rows, packed once for all the predictors of a call; for a fit, by columns too."""
+    def by_rows(self) -> Sparse:
+        """What a linear predictor is scored on. The entries are packed once for all predictors of a call."""
+        dtype = float_dtype(self.source)
+        if dtype not in self._packets:
+            self._packets[dtype] = packed(self.source, dtype)
+        return Sparse(self.shape, dtype, jax.device_put(self._packets[dtype]), None)
+
+    def stored(self) -> Sparse:
         dtype = float_dtype(self.source)
         with ThreadPoolExecutor(1) as thread:
-            across = thread.submit(lambda: packed(self.source.tocsc(), dtype)) if fitted else None
-            if dtype not in self._packets:
-                self._packets[dtype] = packed(self.source, dtype)
-            return Sparse(
-                self.shape, dtype, *jax.device_put((self._packets[dtype], across and across.result()))
-            )
+            across = thread.submit(lambda: packed(self.source.tocsc(), dtype))
+            return Sparse(self.shape, dtype, *jax.device_put((packed(self.source, dtype), across.result())))
 
     def _slice(self, start: int, stop: int) -> Any:
         return self.source[start:stop].toarray()

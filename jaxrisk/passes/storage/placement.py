@@ -54,13 +54,13 @@ def narrowed_rows(rows: Any, name: str, *, as_float: bool, kept: Any = None) -> 
 
 def for_products(x: Any) -> Any:
     """The rows that a linear predictor is scored on: a sparse matrix stays sparse."""
-    return (x.stored(fitted=False) or x) if isinstance(x, Reader) else x
+    return x.by_rows() if isinstance(x, Compressed) else x
 
 
 def placed(x: Any) -> Any:
     """A matrix in a form that several compiled calls can read without copying it again."""
     if isinstance(x, Reader):
-        return x.stored(fitted=True) or streamed(x)
+        return x.stored() or streamed(x)
     if not isinstance(x, np.ndarray) or x.nbytes <= tile_bytes() // 8:
         return x
     if (view := shared(x)) is not None:

@@ -56,8 +56,8 @@ class Reader:
         narrow.dtype = np.dtype(np.float32) if as_float else jax.dtypes.canonicalize_dtype(self.dtype)
         return narrow
 
-    def stored(self, *, fitted: bool) -> Stored | None:
-        """A form of its own for a linear predictor to be scored or `fitted` on; None to be read by blocks."""
+    def stored(self) -> Stored | None:
+        """The rows in a form that a fit can keep on the device; None if it must read them by blocks."""
         return None
 
     def _slice(self, start: int, stop: int) -> Any:

@@ -57,7 +57,7 @@ def read_result(result: Any) -> tuple[Any, Any]:
     return predictor, Status.OK if callable(result) else getattr(result, "status", Status.OK)
 
 
-def _unprinted(jaxpr: Any) -> Iterator[bytes]:
+def unprinted(jaxpr: Any) -> Iterator[bytes]:
     """The arrays that are built into a program, which its text leaves out."""
     for equation in jaxpr.eqns:
         held = [v.val for v in equation.invars if isinstance(v, Literal)]
@@ -66,7 +66,7 @@ def _unprinted(jaxpr: Any) -> Iterator[bytes]:
             keyed = jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
             yield (repr(array).encode() if keyed else np.asarray(array).tobytes())
         for inner in jaxprs_in_params(equation.params):
-            yield from _unprinted(inner)
+            yield from unprinted(inner)
 
 
 def learned_from(result: Any, loss: Any, x: Any, y: Any, training: Any = None) -> Learned:
@@ -80,7 +80,7 @@ def learned_from(result: Any, loss: Any, x: Any, y: Any, training: Any = None) -
         row = structure, tuple(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in leaves)
         example = _typed(jax.tree.map(lambda a: a[0], x), row)
         traced = jax.make_jaxpr(lambda arrays, one: eqx.combine(arrays, rest)(one))(arrays, example)
-        program = f"{traced.jaxpr} {hash(tuple(_unprinted(traced.jaxpr)))}"
+        program = f"{traced.jaxpr} {hash(tuple(unprinted(traced.jaxpr)))}"
         if traced.consts or not jax.tree.leaves(arrays):
             function = eqx.filter_closure_convert(lambda one: predictor(one), example)
             held, formula = eqx.partition(function, eqx.is_array)

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxrisk.parts.control import compiled
+from jaxrisk.parts.control import compiled, compiled_light
 from jaxrisk.parts.laws.jumps import jump_guard
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.status import RiskWarning
 from jaxrisk.passes.tiles import tile_bytes
-from jaxrisk.tasks.population.learned import Learned, first_rows, learned_from, read_result
+from jaxrisk.tasks.population.learned import Learned, first_rows, learned_from, read_result, unprinted
 from jaxrisk.tasks.population.questions import shared_fits
 from jaxrisk.tasks.risk import empirical_risk
 
@@ -55,6 +55,21 @@ def _learn_traced(rule: Callable, loss: Any, samples: tuple, size: int, random: 
 _learn_compiled = compiled(_learn_traced, "whole")
 
 
+@compiled_light
+def _repeats_itself(rule: Callable, loss: Any, samples: tuple, size: int) -> bool:
+    """Whether two traces hold the same numbers. One trace would give every replicate the same NumPy draws."""
+
+    def numbers() -> list[bytes]:
+        def one(sample: tuple) -> Learned:
+            x, y = first_rows(sample, size)
+            return learned_from(rule(x, y), loss, x, y, training=0.0)
+
+        # The outer call makes the constants part of an equation, where `unprinted` finds them.
+        return list(unprinted(jax.make_jaxpr(jax.jit(one))(jax.tree.map(lambda a: a[0], samples)).jaxpr))
+
+    return numbers() == numbers()
+
+
 def _learn_on_host(rule: Callable, loss: Any, samples: tuple, size: int) -> Learned:
     samples, found = jax.tree.map(np.asarray, samples), []
     with warnings.catch_warnings():
@@ -79,9 +94,13 @@ def learn(rule: Callable, loss: Any, samples: tuple, sizes: list[int], random: t
 
     def at(size: int) -> Learned:
         try:
-            return shared(size) or _learn_compiled(rule, loss, samples, size)
+            if learned := shared(size):
+                return learned
+            if _repeats_itself(rule, loss, samples, max(sizes)):
+                return _learn_compiled(rule, loss, samples, size)
         # Assigning to an entry of x is a plain TypeError. A real mistake is raised again on the host.
         except (TypeError, jax.errors.JAXIndexError):
-            return _learn_on_host(rule, loss, samples, size)
+            pass
+        return _learn_on_host(rule, loss, samples, size)
 
     return [at(size) for size in sizes]
