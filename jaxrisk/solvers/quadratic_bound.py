@@ -123,11 +123,11 @@ def _inverse(bound: Array) -> Array:
     return jnp.where(regular, matmul(half / values[None], half.T), jnp.linalg.pinv(bound, hermitian=True))
 
 
-def _is_bound(bound: np.ndarray) -> bool:
+def _is_bound(bound: Any) -> np.bool_:
     if bound.ndim == 0 or not np.isfinite(bound).all() or bound.shape != bound.T.shape:
-        return bool(bound.ndim == 0 and 0 < bound < np.inf)
+        return np.bool_(bound.ndim == 0 and 0 < bound < np.inf)
     slack = 1e-5 * np.abs(bound).max()
-    return bool(np.abs(bound - bound.T).max() <= slack and np.linalg.eigvalsh(bound)[0] >= -slack)
+    return np.bool_(np.abs(bound - bound.T).max() <= slack and np.linalg.eigvalsh(bound)[0] >= -slack)
 
 
 def _pseudoinverse(problem: Problem, l2: Array) -> Array:
