@@ -19,6 +19,7 @@ from jaxrisk.parts.arrays import as_array, narrowable
 from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.penalties import separable
 from jaxrisk.parts.precision import float_dtype, is_bare
+from jaxrisk.parts.readable import Lean
 from jaxrisk.parts.separable import Separable
 from jaxrisk.problems.linear import Point
 
@@ -28,7 +29,7 @@ _ROUNDING = 8
 _NARROW_ROUNDING = 1 / 8
 
 
-class Objective(eqx.Module):
+class Objective(Lean):
     """A risk, which is a sum of terms, plus penalties. Both are functions of the trained leaves."""
 
     start: Any

@@ -1,5 +1,6 @@
 """Laws on points that a user lists."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -62,7 +63,7 @@ class Discrete(Tabulated):
 
     @property
     def extent(self) -> Extent:
-        entries = sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(self.points))
+        entries = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.points))
         return Extent(outcomes=self.probabilities.shape[-1], inputs=1, entries=entries)
 
     @property

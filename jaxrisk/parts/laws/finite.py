@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.laws.base import Extent, Law, floats, read_parameter, unless_invalid
 from jaxrisk.parts.laws.groups import Groups, like
+from jaxrisk.parts.losses.classes import is_class
 from jaxrisk.parts.settings import is_known
 
 # Probabilities that were computed in float32 sum to 1 this nearly. They are then normalized.
@@ -95,8 +96,8 @@ class Tabulated(Law):
 
     def rule(self, order: int, variant: Any, axis: int = 0) -> tuple[Any, Array]:
         points, given = self.table()
-        total = given.sum()
-        valid = (given >= 0).all() & (jnp.abs(total - 1) <= _SUM_TOLERANCE)
+        total = jnp.where(given >= 0, given, jnp.nan).sum()
+        valid = jnp.abs(total - 1) <= _SUM_TOLERANCE
         return jax.tree.map(jnp.asarray, points), unless_invalid(valid, positive_product(given, 1 / total))
 
     def draws(self, key: Any, uniforms: Array) -> tuple[Any, Array]:
@@ -113,16 +114,18 @@ class Tabulated(Law):
     def shapes(self) -> Any:
         return jax.ShapeDtypeStruct((), jnp.result_type(int))
 
-    def log_density(self, point: Any) -> Array:
+    def mass(self, point: Any) -> Array:
+        """The probability of one point."""
         points, weights = self.rule(0, 0)
         if len(weights) <= _FEW:
-            mass = (weights * equal_rows(points, point)).sum()
-        else:
-            groups = Groups(points)
-            place, found = groups.find(point)
-            mass = groups.sums(weights)[place] * found
+            return (weights * _equal_rows(points, point)).sum()
+        groups = Groups(points)
+        place, found = groups.find(point)
+        return groups.sums(weights)[place] * found
+
+    def log_density(self, point: Any) -> Array:
         missing = jnp.stack([jnp.isnan(part).any() for part in jax.tree.leaves(point)]).any()
-        return unless_invalid(~missing, _log(mass))
+        return unless_invalid(~missing, _log(self.mass(point)))
 
 
 @compiled_light
@@ -194,6 +197,14 @@ class Categorical(Tabulated):
 
     def table(self) -> tuple[Any, Array]:
         return jnp.arange(self.classes), floats(self.p)
+
+    def mass(self, point: Any) -> Array:
+        if self.classes <= _FEW:
+            return super().mass(point)
+        points, weights = self.rule(0, 0)
+        point = like(point, points)
+        found = is_class(point, self.classes)
+        return weights[jnp.where(found, point, 0).astype(int)] * found
 
     def narrowed(self) -> Law:
         return eqx.tree_at(lambda law: law.p, self, narrowed_probabilities(self.p))

@@ -69,14 +69,16 @@ def padded(task: str, sample: Sample, *others: Any) -> tuple:
     if sum(a.nbytes for a in rows) > _MOST_BYTES or (count == length and sample.weights is not None):
         return sample, *others
 
-    def pad(array: Any) -> np.ndarray:
+    def pad(array: Any, copies: bool = False) -> np.ndarray:
         array = array if isinstance(array, np.ndarray) else np.asarray(array)
-        longer = np.zeros_like(array, shape=(length, *array.shape[1:]))
-        longer[:count] = array
+        longer = np.empty_like(array, shape=(length, *array.shape[1:]))
+        longer[:count], longer[count:] = array, array[0] if copies else 0
         return longer
 
+    # Copies of a row show a predictor, or a law, no instance that the user did not give.
+    x, y = jax.tree.map(functools.partial(pad, copies=True), (sample.x, sample.y))
     weights = np.ones(count, bool) if sample.weights is None else sample.weights
-    return jax.tree.map(pad, (sample._replace(weights=weights), *others))
+    return Sample(x, y, pad(weights)), *jax.tree.map(pad, others)
 
 
 def unpadded(results: Any, count: int) -> Any:

@@ -6,19 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from jaxrisk.parts.control import compiled
+from jaxrisk.parts.control import any_lane, compiled
 from jaxrisk.parts.losses.base import PiecewiseLoss
-from jaxrisk.parts.matrices import inner
+from jaxrisk.parts.matrices import epsilon, inner
+from jaxrisk.parts.meshes import on_host
 from jaxrisk.parts.precision import einsum, is_bare
 from jaxrisk.parts.predictors import Linear, check_columns, with_columns
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.design import Batch
 from jaxrisk.problems.building import Data
-from jaxrisk.problems.inverse import Inverse, whitened_inverse
+from jaxrisk.problems.inverse import Inverse, plain_inverse, whitened_inverse
 from jaxrisk.problems.linear import MOST_PARAMETERS, Problem
-from jaxrisk.problems.optimality import linearization, smooth_point
+from jaxrisk.problems.optimality import held, linearization, smooth_point
+from jaxrisk.tasks.boundary.padding import padded
 from jaxrisk.tasks.boundary.sample import Sample
 from jaxrisk.tasks.fitting.plan import Plan
 from jaxrisk.tasks.fitting.report import raise_for_data
@@ -32,6 +35,9 @@ _FAULTS = (
     "that it was made with.",
     "The Hessian is singular at this fit, so some parameters are not determined. Add an L2 penalty.",
 )
+# A Hessian serves without whitening if its inverse is wrong by at most this many ε, by a cautious estimate.
+# That admits 30 columns whose neighbours have the correlation 0.9.
+_PLAIN_ERROR = 2048
 
 
 class Minimum(NamedTuple):
@@ -73,28 +79,57 @@ class Minimum(NamedTuple):
         return self.problem.outputs * self.params.size
 
 
-def _locate(data: Data, fit: Fit) -> tuple[Minimum, Array]:
-    """The fit after a Newton step that polishes it, and which of `_FAULTS` it has."""
-    problem_of, params, valid = linearization(data, fit.predictor, exact=True)
+class _Claim(NamedTuple):
+    """What a fit says of itself."""
+
+    predictor: Linear
+    objective: Any
+    gap: Any
+    status: Any
+
+
+def _locate(data: Data, fit: _Claim, whiten: bool | None) -> tuple[Minimum, Array]:
+    """The fit after a Newton step that polishes it, and which of `_FAULTS` it has.
+
+    To `whiten` the columns takes several more passes. None does so if the plain Hessian has lost digits.
+    """
+    problem_of, params, valid = linearization(data, fit.predictor, exact=whiten is not False)
     problem = problem_of(data)
-    point, rough = smooth_point(problem, params), whitened_inverse(problem, params)
-    step = rough.times(point.gradient)
-    inverse = rough if problem.loss.quadratic else whitened_inverse(problem, params - step)
+    point, plain = smooth_point(problem, params), plain_inverse(*held((problem, params)))
+    precise = plain.error <= _PLAIN_ERROR * epsilon(params)
+
+    def polish(whitened: bool) -> tuple[Array, Inverse, Inverse]:
+        # The step is about 0, so its derivative needs none of the Hessian.
+        rough = whitened_inverse(problem, params) if whitened else plain
+        step = rough.times(point.gradient)
+        if problem.loss.quadratic and (whitened or whiten is False):
+            return step, rough, rough
+        return step, rough, (whitened_inverse if whitened else plain_inverse)(problem, params - step)
+
+    if whiten is None:
+        step, rough, inverse = lax.cond(any_lane(~precise), lambda: polish(True), lambda: polish(False))
+    else:
+        step, rough, inverse = polish(whiten)
     # The fit may have been made in a lower precision than these data have.
     slack = 4 * (fit.gap + point.rounding) + jnp.finfo(fit.predictor.coef.dtype).eps ** 0.5 * point.objective
     stationary = (inner(point.gradient, step) / 2 <= slack) & (
         jnp.abs(point.objective - fit.objective) <= slack
     )
-    faults = [~valid | ~point.finite, fit.status != Status.OK, ~stationary & rough.usable, ~inverse.usable]
+    usable = inverse.usable & (whiten is not False or precise)
+    faults = [~valid | ~point.finite, fit.status != Status.OK, ~stationary & rough.usable, ~usable]
     total = problem.design.count if data.weights is None else data.weights.astype(params.dtype).sum()
     return Minimum(problem, params - step, inverse, jnp.asarray(total, params.dtype)), jnp.stack(faults)
 
 
 @compiled
-def _answer(question: Callable, data: Data, fit: Fit, settings: tuple) -> tuple[Any, Array]:
-    minimum, faults = _locate(data, fit)
+def _answer(question: Callable, data: Data, fit: _Claim, settings: tuple, whiten: bool | None) -> tuple:
+    minimum, faults = _locate(data, fit, whiten)
     result = question(minimum, *settings)
     return jax.tree.map(lambda a: a * jnp.where(faults.any(), jnp.nan, 1), result), faults
+
+
+def _has_nan(result: Any) -> bool:
+    return any(np.isnan(on_host(leaf)).any() for leaf in jax.tree.leaves(result))
 
 
 def answer(
@@ -104,8 +139,9 @@ def answer(
     if not isinstance(fit, Fit) or not isinstance(fit.predictor, Linear):
         raise TypeError(f"fit must be what jxr.fit_linear returns, but is {type(fit).__name__}.")
     check_columns(fit.predictor, sample.x)
-    fit.predictor.check(sample.x.shape)
-    data = read_data(loss, sample, options.offset, options.penalty, options.intercept, fit.predictor)
+    Linear.check(fit.predictor, sample.x.shape)
+    sample, offset = padded("inference", sample, options.offset)
+    data = read_data(loss, sample, offset, options.penalty, options.intercept, fit.predictor)
     plan = Plan(data)
     if plan.sharp or plan.kinked or not plan.proven:
         raise ValueError(
@@ -124,8 +160,15 @@ def answer(
         raise ValueError(
             f"The fit's actions have shape {fit.predictor.coef.shape[:-1]}, but y calls for {data.shape}."
         )
-    result, faults = _answer(question, data, with_columns(fit.replace(history=None), None), settings)
-    if is_bare() and any(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)):
+    claim = _Claim(with_columns(fit.predictor, None), fit.objective, fit.gap, fit.status)
+    if not is_bare():
+        return _answer(question, data, claim, settings, None)[0]
+    result, faults = _answer(question, data, claim, settings, False)
+    if not _has_nan(result):
+        return result
+    if not on_host(faults)[:2].any():
+        result, faults = _answer(question, data, claim, settings, True)
+    if _has_nan(result):
         raise_for_data(data, sample)
         raise ValueError(_FAULTS[int(np.argmax(faults))] if np.any(faults) else undefined)
     return result

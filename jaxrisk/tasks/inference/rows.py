@@ -11,6 +11,8 @@ from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.precision import einsum, matmul
 from jaxrisk.passes.design import Batch
 from jaxrisk.problems.optimality import held
+from jaxrisk.tasks.boundary.padding import unpadded
+from jaxrisk.tasks.boundary.sample import Sample
 from jaxrisk.tasks.fitting.request import Options, check_metric, enter
 from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.inference.minimum import Minimum, answer
@@ -31,6 +33,10 @@ def _influence(minimum: Minimum) -> Array:
     return design.map(change, work=minimum.work, dense=True) * jnp.where(
         minimum.inverse.rank == problem.design.width, 1, jnp.nan
     )
+
+
+def _answer_by_row(loss: Any, sample: Sample, *arguments: Any) -> Any:
+    return unpadded(answer(loss, sample, *arguments), sample.x.shape[0])
 
 
 def _leave_one_out_risk(minimum: Minimum, metric: Callable | None) -> Array:
@@ -79,9 +85,8 @@ def influence(
     undefined = (
         "Some columns are redundant, so the parameters have no derivative. Drop them, or add an L2 penalty."
     )
-    return enter(
-        answer, loss, x, y, weights, Options(offset, penalty, intercept), fit, _influence, (), undefined
-    )
+    options = Options(offset, penalty, intercept)
+    return enter(_answer_by_row, loss, x, y, weights, options, fit, _influence, (), undefined)
 
 
 def leave_one_out_risk(

@@ -24,7 +24,9 @@ def _with_dispersion(minimum: Minimum, information: float, frequency: bool) -> t
         slopes = problem.losses_and_slopes(problem.actions(batch, minimum.params), batch.labels)[1]
         return weighted_square(slopes.reshape(len(slopes), -1), batch.weights)
 
-    expected = minimum._replace(inverse=whitened_inverse(problem, minimum.params, information))
+    expected = minimum
+    if not problem.loss.quadratic:
+        expected = minimum._replace(inverse=whitened_inverse(problem, minimum.params, information))
     rows = (
         minimum.total
         if frequency or design.weights.ndim == 0

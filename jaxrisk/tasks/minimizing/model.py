@@ -28,6 +28,7 @@ from jaxrisk.problems.objective import split, with_arrays
 from jaxrisk.solvers.majorization import MM
 from jaxrisk.solvers.optimizer import Optax
 from jaxrisk.tasks.boundary.faults import raise_for_entry, raise_for_sample
+from jaxrisk.tasks.boundary.padding import padded
 from jaxrisk.tasks.boundary.sample import Sample, check_has_slopes, host_kept, narrowed, read_sample
 from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.minimizing.request import Job, read_job, reported
@@ -154,6 +155,9 @@ def fit_model(
     count = row_count(sample.x)
     size = None if batch_size is None else min(read_count(batch_size, "batch_size"), count)
     steps = _FULL_STEPS if size is None else max(_BATCH_STEPS, -(-_EPOCHS * count // size))
+    if size is None and not isinstance(solver, MM):
+        # Batches would hold the padding, and a user's own update would see it.
+        (sample,) = padded("model", sample)
 
     def run(predictor: Any, loss: Any, penalty: Any, solver: Any) -> Fit:
         model = _read_model(predictor, loss, sample, penalty, trainable, solver)
@@ -167,7 +171,7 @@ def fit_model(
             reached = reported(reached, job)
         params, objective, risk, status, taken, passes, values, *_ = reached
         rest = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, model.rest)
-        gap = jnp.full((), jnp.inf, objective.dtype)
+        gap = jnp.asarray(np.array(np.inf, objective.dtype))
         return Fit(eqx.combine(params, rest), objective, risk, gap, status, taken, passes, values, None, None)
 
     fit = widened(has_float64(predictor), run, predictor, loss, penalty, solver)

@@ -14,12 +14,14 @@ from jaxrisk.parts.arrays import as_array
 from jaxrisk.parts.control import compiled
 from jaxrisk.parts.ensembles import is_listed, member, member_count
 from jaxrisk.parts.laws.base import NODES
+from jaxrisk.parts.laws.discrete import Discrete, Finite
 from jaxrisk.parts.laws.jumps import jump_guard, once_differentiable
 from jaxrisk.parts.losses.base import ConvexLoss, Loss, is_sharp
 from jaxrisk.parts.losses.scores import LogLoss
 from jaxrisk.parts.precision import has_float64, is_bare, widened
 from jaxrisk.parts.predictors import Linear, check_columns, itself
-from jaxrisk.tasks.boundary.sample import check_loss
+from jaxrisk.tasks.boundary.padding import padded
+from jaxrisk.tasks.boundary.sample import Sample, check_loss
 from jaxrisk.tasks.ensemble_risks import empirical_risks
 from jaxrisk.tasks.population.bayes import Bayes, bayes_rule
 from jaxrisk.tasks.population.integration import DRAWS, Integration, Nodes, estimate, integration
@@ -163,6 +165,9 @@ def enter(
     # A law may hold frames of x and of y, so only the order of a predictor's own columns is checked.
     for points in jax.tree.leaves(law):
         check_columns([scored], points)
+    if type(law) in (Discrete, Finite) and draws is None:
+        ((points, _, chances),) = padded("law", Sample(law.points, None, law.probabilities))
+        law = jax.tree.unflatten(jax.tree.structure(law), jax.tree.leaves((points, chances)))
 
     def run(scored: Any, loss: Any, law: Any) -> T:
         return task(scored, loss, integration(law, loss, key, draws, role))

@@ -15,7 +15,7 @@ from jaxrisk.parts.laws.base import unless_invalid
 from jaxrisk.parts.laws.continuous import MultivariateNormal, Normal, is_definite
 from jaxrisk.parts.losses.regression import Squared
 from jaxrisk.parts.matrices import epsilon
-from jaxrisk.parts.meshes import on_any_mesh
+from jaxrisk.parts.meshes import on_any_mesh, on_host
 from jaxrisk.parts.precision import is_bare, widened
 from jaxrisk.parts.status import Status
 from jaxrisk.passes import survey
@@ -25,6 +25,7 @@ from jaxrisk.passes.storage.streamed import own_errors
 from jaxrisk.passes.weights import signs
 from jaxrisk.problems.building import Data, raw_design
 from jaxrisk.tasks.boundary.faults import raise_for_entry, raise_for_sample
+from jaxrisk.tasks.boundary.padding import padded
 from jaxrisk.tasks.boundary.report import warn
 from jaxrisk.tasks.boundary.sample import (
     Sample,
@@ -92,11 +93,11 @@ def _report(sample: Sample, cov: np.ndarray, status: int) -> None:
 
 
 def _fit(sample: Sample, scalar: bool) -> GaussianFit:
-    x, _, weights = narrowed(sample, x_as_float=True)
+    x, _, weights = narrowed(*padded("gaussian", sample), x_as_float=True)
     bare = is_bare()
     mean, cov, status = _moments(placed(x), weights, isinstance(weights, jax.core.Tracer))
     law: Any = None
-    if bare and (code := int(status)) != Status.OK:
+    if bare and (code := on_host(status).item()) != Status.OK:
         _report(sample, np.asarray(cov), code)
     if scalar:
         mean, cov = mean.reshape(()), cov.reshape(())
