@@ -73,6 +73,12 @@ def test_equal_points_add_up_and_impossible_ones_are_never_drawn():
     assert not seen[3].any()
 
 
+def test_one_of_many_classes_is_looked_up():
+    p = np.arange(40) / 780
+    found = np.exp(laws.Categorical(p).log_prob([39, 1, 0, 40, -1, 1.5, np.nan]))
+    np.testing.assert_allclose(found, [p[39], p[1], 0, 0, 0, 0, np.nan])
+
+
 def test_gaussian_mle_reproduces_the_certified_values(data_dir):
     for path in sorted((data_dir / "nist_univariate").glob("*.dat")):
         text = path.read_text()

@@ -178,3 +178,24 @@ def test_refusals_name_the_cause():
     traced = jax.jit(lambda weights: jxr.covariance(fit, loss, X, y, weights=weights))
     assert np.isfinite(traced(WEIGHTS)).all()
     assert np.isnan(traced(WEIGHTS[::-1])).all()
+
+
+@pytest.mark.slow
+def test_traced_answers_and_slopes_hold_on_columns_of_any_condition(float64):
+    y = FAMILIES["logistic"][1]
+
+    def variance(strength, fit, x):
+        return jxr.covariance(fit, Logistic(), x, y, penalty=L2(strength), kind="model")[1, 1]
+
+    def expected(strength, x):
+        linear = jxr.fit_linear(Logistic(), x, y, penalty=L2(strength), tol=1e-15).predictor
+        design, chances = np.c_[np.ones(60), x], np.asarray(jax.nn.sigmoid(linear(x)))
+        risk = (design.T * chances * (1 - chances)) @ design / 60
+        inverse = np.linalg.inv(risk + np.diag([0, 2, 2, 2]) * strength)
+        return (inverse @ risk @ inverse)[1, 1] / 60
+
+    traced = jax.jit(jax.value_and_grad(variance))
+    for x in (X, np.c_[X[:, :2], X[:, 1] + 1e-3 * OFFSET], np.c_[X[:, :2], np.ones(60)]):
+        value, slope = traced(1e-6, jxr.fit_linear(Logistic(), x, y, penalty=L2(1e-6)), x)
+        np.testing.assert_allclose(value, expected(1e-6, x), rtol=1e-7)
+        np.testing.assert_allclose(slope, (expected(1.01e-6, x) - expected(0.99e-6, x)) / 2e-8, rtol=2e-3)

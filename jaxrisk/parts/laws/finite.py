@@ -118,7 +118,7 @@ class Tabulated(Law):
         """The probability of one point."""
         points, weights = self.rule(0, 0)
         if len(weights) <= _FEW:
-            return (weights * _equal_rows(points, point)).sum()
+            return (weights * equal_rows(points, point)).sum()
         groups = Groups(points)
         place, found = groups.find(point)
         return groups.sums(weights)[place] * found
