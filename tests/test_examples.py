@@ -1,6 +1,7 @@
 """Each example gives an answer that is known beforehand."""
 
 import numpy as np
+import pytest
 from sklearn.linear_model import LogisticRegression
 
 import jaxrisk as jxr
@@ -37,11 +38,13 @@ def test_tuning_shrinks_the_useless_columns():
     assert 0.9 < after < 1.25 < before
 
 
+@pytest.mark.slow
 def test_the_lightest_rows_are_the_mislabelled_ones():
     suspects, flipped = find_mislabelled.main()
     assert np.isin(suspects, flipped).mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_the_network_comes_near_the_noise():
     before, after = last_layer.main()
     assert 0.9 * last_layer.NOISE**2 < after < 2 * last_layer.NOISE**2 < before / 10

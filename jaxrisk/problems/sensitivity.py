@@ -11,8 +11,8 @@ from jaxtyping import Array
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.precision import matmul
 from jaxrisk.problems import stationarity
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.implicit import conjugate_gradients, defined_if, jvp, root_tangent
-from jaxrisk.problems.objective import Flat
 
 # Up to this many parameters, the Hessian is formed. Its eigenvalues then tell whether it is singular.
 _MOST_FORMED = 512

@@ -14,8 +14,8 @@ from jaxtyping import Array
 from jaxrisk.parts.control import update_if
 from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.precision import matmul
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
-from jaxrisk.problems.objective import Flat
 
 DENSE = 32
 """Up to this many parameters, one pass gives the whole Hessian."""

@@ -12,8 +12,9 @@ from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.readable import Readable
 from jaxrisk.parts.status import Status
 from jaxrisk.problems.building import unstandardized
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point, Problem
-from jaxrisk.problems.objective import Flat, Function, read_function
+from jaxrisk.problems.objective import Function, read_function
 
 
 class Iteration(NamedTuple):

@@ -15,8 +15,8 @@ from jaxrisk.parts.control import choose
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.status import Status
 from jaxrisk.problems import stationarity
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
-from jaxrisk.problems.objective import Flat
 from jaxrisk.problems.stationarity import Newton, Origin
 from jaxrisk.solvers import driver, kinks
 from jaxrisk.solvers.driver import RUNNING, UNSURE, Best, Limits, Progress

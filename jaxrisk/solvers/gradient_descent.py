@@ -11,8 +11,8 @@ from jaxrisk.parts.matrices import inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.settings import Setting, setting
 from jaxrisk.problems.building import unstandardized
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import MOST_PARAMETERS, Point, Problem
-from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers.base import Iteration, Solver
 from jaxrisk.solvers.wolfe import cautious_length
 

@@ -10,8 +10,8 @@ from jaxtyping import Array
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.penalties import Box, separable
 from jaxrisk.parts.precision import matmul
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
-from jaxrisk.problems.objective import Flat
 from jaxrisk.problems.stationarity import units_of
 from jaxrisk.solvers.active_set import minimize_quadratic
 

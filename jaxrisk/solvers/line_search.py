@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.matrices import inner
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point, Problem
-from jaxrisk.problems.objective import Flat
 
 # The part of its predicted decrease that a step must deliver.
 _SUFFICIENT = 1e-4

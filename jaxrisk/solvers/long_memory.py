@@ -9,9 +9,9 @@ from jaxrisk.parts.control import choose
 from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.passes.blocks import row_bytes
 from jaxrisk.passes.storage.base import has_stored
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.model import Model
-from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers import descent, wolfe
 from jaxrisk.solvers.descent import Descent, Method, Move
 from jaxrisk.solvers.driver import Limits

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point, Problem
-from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers.base import Iteration, Solver
 
 

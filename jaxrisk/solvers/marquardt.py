@@ -18,9 +18,9 @@ from jaxrisk.parts.penalties import terms_of
 from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.terms import Rows
 from jaxrisk.passes.tiles import Tile
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.model import Model
-from jaxrisk.problems.objective import Flat
 from jaxrisk.problems.stationarity import SOFT, Newton
 from jaxrisk.solvers import wolfe
 from jaxrisk.solvers.descent import Method, Move

@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.problems.building import unstandardized
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point, Problem
-from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers.base import Iteration, Solver
 
 

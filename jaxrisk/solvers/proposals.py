@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrisk.parts.control import choose
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
-from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers.base import Solver, is_no_rise
 from jaxrisk.solvers.descent import Method, Move
 from jaxrisk.solvers.wolfe import finite_part

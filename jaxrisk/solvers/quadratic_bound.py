@@ -11,8 +11,8 @@ from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.settings import Setting, setting
 from jaxrisk.passes.root import gram_root
 from jaxrisk.problems.building import unstandardized
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import MOST_PARAMETERS, Point, Problem
-from jaxrisk.problems.objective import Flat
 from jaxrisk.problems.stationarity import spectrum
 from jaxrisk.problems.whitening import whitening
 from jaxrisk.solvers.active_set import minimize_quadratic

@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.control import choose
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point, Problem
-from jaxrisk.problems.objective import Flat
 from jaxrisk.solvers.line_search import Landing, first_order, shortened
 
 # The part of its predicted decrease that a step must deliver, and the part of the slope that may be left.

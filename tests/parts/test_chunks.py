@@ -105,6 +105,12 @@ def test_a_path_in_chunks_solves_every_ridge_problem(sample, shown):
     assert sorted(set(shown)) == [1, 2, 3]
 
 
+def test_any_objective_runs_in_chunks(shown):
+    solver = jxr.solvers.GradientDescent(4.0)
+    solution = jxr.minimize(jnp.square, 1.0, solver=solver, tol=0, max_steps=5, progress=True)
+    assert solution.params == 0.5**5 and sorted(set(shown)) == [1, 2, 3, 4, 5]
+
+
 def test_progress_is_a_flag():
     with pytest.raises(TypeError, match="progress must be True or False"), progress_bar("yes"):
         pass

@@ -13,9 +13,9 @@ from jaxrisk.parts.chunks import Chunk, Length, in_chunks
 from jaxrisk.parts.control import choose, compiled, update_if
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.status import Status
+from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.implicit import with_derivative
 from jaxrisk.problems.model import Model
-from jaxrisk.problems.objective import Flat
 from jaxrisk.problems.sensitivity import minimizer_tangent
 from jaxrisk.problems.stationarity import is_blind
 from jaxrisk.solvers import descent, driver, kinks, marquardt, minibatch
