@@ -14,10 +14,12 @@ from jaxrisk.parts.precision import is_bare
 
 T = TypeVar("T")
 
+# XLA would share out each small kernel, which moves a tile between caches. Wide vectors gain another fifth.
+_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 
-def _program(function: Callable, structure: Any, signature: tuple, _mode: bool) -> Callable:
+def _program(function: Callable, structure: Any, signature: tuple, _mode: bool, alone: bool) -> Callable:
     def flat(arrays: list) -> Any:
         leaves = (
             known[1] if array is None else array for array, known in zip(arrays, signature, strict=True)
@@ -25,7 +27,7 @@ def _program(function: Callable, structure: Any, signature: tuple, _mode: bool) 
         return function(*structure.unflatten(leaves))
 
     flat.__name__ = function.__name__
-    return jax.jit(flat)
+    return jax.jit(flat, compiler_options=_ONE_CORE if alone else None)
 
 
 # Each of a program's kernels holds memory maps, of which Linux allows 65,530, and XLA crashes beyond that.
@@ -36,10 +38,11 @@ _PROGRAMS = {
 }
 
 
-def compiled(function: Callable[..., T], size: str = "stage") -> Callable[..., T]:
+def compiled(function: Callable[..., T], size: str = "stage", *, one_core: bool = False) -> Callable[..., T]:
     """`jit` for positional pytrees whose leaves are arrays or hashable. It returns arrays alone.
 
     Unlike `eqx.filter_jit`, it forgets programs that have long gone unused, and it adds few microseconds.
+    A program for `one_core` must be called bare.
     """
     programs = _PROGRAMS[size]
 
@@ -51,7 +54,7 @@ def compiled(function: Callable[..., T], size: str = "stage") -> Callable[..., T
             (type(leaf), leaf) if array is None else (array.shape, array.dtype)
             for leaf, array in zip(leaves, arrays, strict=True)
         )
-        return programs(function, structure, signature, jax.enable_x64.value)(arrays)
+        return programs(function, structure, signature, jax.enable_x64.value, one_core)(arrays)
 
     return call
 

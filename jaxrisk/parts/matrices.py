@@ -4,20 +4,28 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.precision import matmul
 
-# OpenBLAS solves with larger triangles on several threads, which then spin for 0.1 s. On two cores, that
-# doubled the time of the passes that followed.
-_BLOCK = 31
+# The largest matrix to eliminate row by row. At this order, a row takes about a microsecond.
+_BLOCK = 128
+# XLA leaves a sum of up to 32 terms in one kernel. Above 1,024, adding one by one is slow and loses digits.
+_WHOLE_SUM, _SHORT_SUM = 32, 1024
 
 
 def epsilon(array: Any) -> float:
     """The spacing of `array`'s floats near 1."""
     return float(jnp.finfo(array.dtype).eps)
+
+
+def diagonal(matrix: Array) -> Array:
+    """As a slice, which needs no kernel of its own."""
+    return lax.slice(matrix.reshape(-1), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def add_diagonal(matrix: Array, diagonal: Any) -> Array:
@@ -28,8 +36,8 @@ def add_diagonal(matrix: Array, diagonal: Any) -> Array:
 
 def equilibrated(matrix: Array, floor: Any = 0.0) -> tuple[Array, Array]:
     """S matrix S and the diagonal of S, which makes every diagonal entry above `floor` 1."""
-    diagonal = jnp.maximum(jnp.diagonal(matrix), floor)
-    scale = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 1)
+    sizes = jnp.maximum(diagonal(matrix), floor)
+    scale = jnp.where(sizes > 0, lax.rsqrt(sizes), 1)
     return matrix * scale[:, None] * scale[None], scale
 
 
@@ -51,12 +59,33 @@ def lower_inverse(lower: Array) -> Array:
     )
 
 
+def _eliminated(matrix: Array) -> Array:
+    """`inverse_factor`, one row at a time.
+
+    LAPACK would take 0.5 s to load and to compile its changes of layout, and would leave threads spinning.
+    """
+    place = jnp.arange(len(matrix))
+
+    def eliminate(number: Array, work: Array) -> Array:
+        row = lax.dynamic_index_in_dim(work, number, keepdims=False, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, number, keepdims=False, allow_negative_indices=False)
+        here, later = place == number, place > number
+        row = jnp.where(here, 1, row) / jnp.sqrt(jnp.where(pivot > 0, pivot, jnp.nan))
+        factors = jnp.where(later, row, 0)
+        rest = jnp.where(here[None], 0, work) - factors[:, None] * row[None]
+        return jnp.where(here[:, None], jnp.where(later, 0, row)[None], rest)
+
+    return lax.fori_loop(0, len(matrix), eliminate, matrix)
+
+
 def inverse_factor(matrix: Array) -> Array:
     """`lower_inverse(cholesky(matrix))`, by block elimination."""
     order = len(matrix)
-    if order <= _BLOCK:
+    if jax.default_backend() != "cpu":
         return lower_inverse(cholesky(matrix))
-    blocks = -(-order // (_BLOCK if order <= 8 * _BLOCK else 8 * _BLOCK))
+    if order <= _BLOCK:
+        return _eliminated(matrix)
+    blocks = -(-order // _BLOCK)
     size = -(-order // blocks)
     place = jnp.arange(blocks * size)
 
@@ -96,6 +125,28 @@ def damped_solver(matrix: Array, floor: Any = 0.0) -> Callable[[Array], Array]:
     return lambda vector: scale * cholesky_solve(lower, scale * vector)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _totals(axes: tuple[int, ...], *arrays: Array) -> tuple[Array, ...]:
+    # Only a reduction with several operands stays whole.
+    operands = (*arrays, arrays[0])[: max(len(arrays), 2)]
+    zeros = tuple(np.zeros((), array.dtype) for array in operands)
+    return tuple(lax.reduce(operands, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)[: len(arrays)])
+
+
+_totals.defjvp(lambda axes, arrays, moves: (_totals(axes, *arrays), tuple(a.sum(axes) for a in moves)))
+
+
+def totals(*arrays: Array, axis: int | None = None) -> tuple[Array, ...]:
+    """The sum of each array, all of one shape. Short sums take one kernel together, and not three each."""
+    first = arrays[0]
+    if (
+        not _WHOLE_SUM < (first.size if axis is None else first.shape[axis]) <= _SHORT_SUM
+        or first.size > _SHORT_SUM * 64
+    ):
+        return tuple(array.sum(axis) for array in arrays)
+    return _totals(tuple(range(first.ndim)) if axis is None else (axis,), *arrays)
+
+
 def inner(left: Array, right: Array) -> Array:
     """The sum of the entrywise products."""
-    return (left * right).sum()
+    return totals(left * right)[0]

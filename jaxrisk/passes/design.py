@@ -16,7 +16,7 @@ from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards, sum_shards
 from jaxrisk.passes.storage.sparse import Centered, Sparse
 from jaxrisk.passes.storage.streamed import Streamed
-from jaxrisk.passes.tiles import Tile, even_size, map_tiles, sum_tiles, tile_bytes
+from jaxrisk.passes.tiles import Portion, Tile, even_size, map_tiles, sum_tiles, tile_bytes
 
 GOLDEN = (5**0.5 - 1) / 2
 """Its multiples spread evenly over [0, 1)."""
@@ -25,7 +25,7 @@ GOLDEN = (5**0.5 - 1) / 2
 _KEPT_TILES = 4
 # A stored entry of a sparse matrix takes as long in a pass as this many dense ones.
 _SPARSE_COST = 3
-_ROW_FIELDS = ("x", "labels", "offset", "weights", "subset", "kept", "values")
+_ROW_FIELDS = ("x", "labels", "offset", "weights", "subset", "kept", "values", "boost")
 
 
 class Subset(NamedTuple):
@@ -47,14 +47,29 @@ class Batch(NamedTuple):
     boost: Any
     values: Any
     """This tile's part of the design's `values`."""
+    ones: Array | None = None
+    """The intercept's column, if `z` lacks it. A pass is then a third faster."""
 
     def times(self, params: Array) -> Array:
         """Z paramsᵀ."""
-        return self.z.times(params) if isinstance(self.z, Centered) else matmul(self.z, params.T)
+        if isinstance(self.z, Centered):
+            return self.z.times(params)
+        coef = params if self.ones is None else params[..., :-1]
+        product = matmul(self.z, coef.T.astype(self.z.dtype)).astype(params.dtype)
+        return product if self.ones is None else product + jnp.multiply.outer(self.ones, params[..., -1])
 
     def pull(self, values: Array) -> Array:
         """valuesᵀ Z."""
-        return self.z.pull(values) if isinstance(self.z, Centered) else matmul(values.T, self.z)
+        if isinstance(self.z, Centered):
+            return self.z.pull(values)
+        product = matmul(values.T.astype(self.z.dtype), self.z).astype(values.dtype)
+        if self.ones is None:
+            return product
+        last = (values.T * jnp.broadcast_to(self.ones, values.T.shape)).sum(axis=-1, keepdims=True)
+        padded = jnp.pad(product, [(0, 0)] * (product.ndim - 1) + [(0, 1)])
+        return jnp.where(
+            jnp.broadcast_to(jnp.arange(padded.shape[-1]), padded.shape) < product.shape[-1], padded, last
+        )
 
     def moments(self) -> Array:
         """Each column's Σ w z and Σ w z², and about its Σ w |z|."""
@@ -62,7 +77,8 @@ class Batch(NamedTuple):
             return self.z.moments(self.weights)
         # Under `vmap`, weights that the lanes share would make XLA transpose all their rows.
         weights = self.weights + 0 * self.z[:, -1]
-        return jnp.stack([matmul(weights, power) for power in (self.z, self.z * self.z, jnp.abs(self.z))])
+        powers = self.z, self.z * self.z, jnp.abs(self.z)
+        return jnp.stack([self._replace(z=power).pull(weights) for power in powers])
 
 
 def _part(values: Any, rows: Array | Tile | None) -> Any:
@@ -102,6 +118,10 @@ class Design:
     """Into how many parts the rows are folded on a mesh."""
     values: Any = None
     """Whatever else a pass needs of each row."""
+    boost: Array | None = None
+    """For `thinned` rows, how many each stands for."""
+    portion: Portion | None = None
+    """The tiles that `sum` and `map` read, if not all."""
 
     @property
     def sparse(self) -> bool:
@@ -141,21 +161,45 @@ class Design:
         """The same design, holding Z if that is small or sparse."""
         return self.replace(x=self.batch(None).z, formed=True) if self.small or self.sparse else self
 
-    def batch(self, index: Array | Tile | None) -> Batch:
+    def thinned(self) -> "Design":
+        """The subset as a design of its own, whose Z is held in float32."""
+
+        def rows(own: Design) -> Batch:
+            assert own.subset is not None
+            batch = own.batch(own.subset.rows)
+            return batch._replace(z=batch.z.astype(jnp.float32), boost=own.subset.boost)
+
+        z, labels, offset, weights, boost, *_ = self._locally(map_shards, rows)
+        fields = {"labels": labels, "offset": offset, "weights": weights, "boost": boost}
+        return self.replace(x=z, formed=True, subset=None, kept=None, **fields)
+
+    def batch(self, index: Array | Tile | None, *, padded: bool = True) -> Batch:
         """The dense rows at `index`, or all rows, as sparse as they are."""
         take = functools.partial(_part, rows=index)
-        labels, offset, weights, kept, values = jax.tree.map(
-            take, (self.labels, self.offset, self.weights, self.kept, self.values)
+        labels, offset, weights, kept, values, boost = jax.tree.map(
+            take, (self.labels, self.offset, self.weights, self.kept, self.values, self.boost)
         )
         kept = weights > 0 if kept is None else kept
         z = self.x if self.sparse and index is None else take(self.x)
+        ones = None
         if isinstance(z, Sparse):
             z = z.standardized(self.center, self.scale, self.intercept, kept if kept.ndim else None)
         elif not self.formed:
             z = (z.astype(self.dtype) - self.center[None]) * (1 / self.scale)[None]
-            z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1) if self.intercept else z
+            if self.intercept and (padded or self.width == 1):
+                z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+            elif self.intercept:
+                ones = jnp.broadcast_to(kept.astype(self.dtype), len(z))
             z = jnp.where(kept[:, None], z, 0) if kept.ndim else z
-        return Batch(z, labels, offset, jnp.broadcast_to(weights, z.shape[0]), 1.0, values)
+        return Batch(
+            z,
+            labels,
+            offset,
+            jnp.broadcast_to(weights, z.shape[0]),
+            1.0 if boost is None else boost,
+            values,
+            ones,
+        )
 
     def _locally(self, over: Callable, function: Callable[["Design"], Any]) -> Any:
         """`function` of each shard's own design, combined by `over`."""
@@ -182,13 +226,19 @@ class Design:
     def _tile_rows(self, count: int, work: int, fewest: int = 1) -> int:
         work *= self.lanes
         row_bytes = max(work, len(self.scale) + 1, 4) * self.dtype.itemsize
-        if count * row_bytes <= (_KEPT_TILES if self.formed and not self.sparse else 1) * tile_bytes():
+        if (self.boost is not None and work <= 2 * self.width) or count * row_bytes <= (
+            _KEPT_TILES if self.formed and not self.sparse else 1
+        ) * tile_bytes():
             return count
         budget = tile_bytes(streaming=work == fewest == 1 and not isinstance(self.x, Streamed))
+        # Cores that stream side by side each keep their tile, and the rows it came from, in their own cache.
+        budget = budget if self.portion is None else tile_bytes(streaming=True) // (4 if work == 1 else 1)
         return even_size(count, max(budget // row_bytes, fewest))
 
-    def _tile(self, tile: Tile, *, dense: bool) -> Batch:
-        return self.batch(None if tile.size == self.count and not (dense and self.sparse) else tile)
+    def _tile(self, tile: Tile, *, dense: bool, padded: bool = True) -> Batch:
+        if tile.size == self.count and not (dense and self.sparse):
+            return self.batch(None)
+        return self.batch(tile, padded=dense and padded)
 
     def sum(
         self,
@@ -198,14 +248,19 @@ class Design:
         work: int = 1,
         fewest: int = 1,
         dense: bool = False,
+        padded: bool = True,
     ) -> Any:
         """Σ `term(batch)` over all rows, or over the subset if `sampled`, which may be traced.
 
         `work` is how many numbers the term needs for each row. A tile has at least `fewest` rows, for
-        terms whose result is large. Only a `dense` term may read `batch.z` itself.
+        terms whose result is large. Only a `dense` term may read `batch.z` itself, and it
+        must mind `batch.ones` unless it is `padded`.
         """
         if self.shards > 1:
-            return self._locally(sum_shards, lambda own: own.sum(term, sampled, work=work, fewest=fewest))
+            return self._locally(
+                sum_shards,
+                lambda own: own.sum(term, sampled, work=work, fewest=fewest, dense=dense, padded=padded),
+            )
         subset = None if sampled is False else self.subset
         if self.sparse and not dense:
             if subset is None:
@@ -217,7 +272,7 @@ class Design:
 
         def part(tile: Tile) -> Any:
             if subset is None:
-                batch = self._tile(tile, dense=dense)
+                batch = self._tile(tile, dense=dense, padded=padded)
             else:
                 index, boost = tile.take(subset)
                 batch = self.batch(jnp.where(sampled, index, tile.start + jnp.arange(size)))
@@ -225,20 +280,20 @@ class Design:
             return term(batch if tile.fresh is None else batch._replace(weights=batch.weights * tile.fresh))
 
         count = count if subset is None or sampled is True else jnp.where(sampled, count, self.count)
-        return sum_tiles(part, count, size, compensated=self.dtype != jnp.float64)
+        return sum_tiles(part, count, size, self.portion, compensated=self.dtype != jnp.float64)
 
     def map(self, function: Callable[[Batch], Any], *, work: int = 1, dense: bool = False) -> Any:
         """`function(batch)` for all rows, joined along the first axis."""
         if self.shards > 1:
-            return self._locally(map_shards, lambda own: own.map(function, work=work))
+            return self._locally(map_shards, lambda own: own.map(function, work=work, dense=dense))
         size = self.count if self.sparse and not dense else self._tile_rows(self.count, work)
-        return map_tiles(lambda tile: function(self._tile(tile, dense=dense)), self.count, size)
+        return map_tiles(lambda tile: function(self._tile(tile, dense=dense)), self.count, size, self.portion)
 
     def columns(self, index: Array) -> Array:
         """The columns of Z at `index`."""
         if self.sparse:
             return self.batch(None).z.dense_columns(index)
-        return self.map(lambda batch: batch.z.at[:, index].get(mode="promise_in_bounds"))
+        return self.map(lambda batch: batch.z.at[:, index].get(mode="promise_in_bounds"), dense=True)
 
     def mean(self, values: Array) -> Array:
         """Σ wᵢ valuesᵢ, for one number a row."""

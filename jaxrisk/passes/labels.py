@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import Loss
+from jaxrisk.parts.matrices import totals
 from jaxrisk.passes.blocks import sum_blocks
 from jaxrisk.passes.tiles import even_size, sum_tiles, tile_bytes
 
@@ -51,7 +52,10 @@ def _mark_total(loss: Any, action: Any, y: Any, kept: Array | None) -> Array:
     size = even_size(count, tile_bytes() * count // sum(4 * max(a.size, count) for a in jax.tree.leaves(y)))
     # A mark that overlapping tiles add twice changes nothing.
     return sum_tiles(
-        lambda tile: label_marks(loss, action, *tile.take((y, kept))).sum(), count, size, compensated=False
+        lambda tile: totals(label_marks(loss, action, *tile.take((y, kept))))[0],
+        count,
+        size,
+        compensated=False,
     )
 
 

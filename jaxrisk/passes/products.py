@@ -15,11 +15,14 @@ from jaxrisk.parts.precision import matmul
 _BLOCK, _MOST_BLOCKS = 192, 4
 
 
-def half_square(rows: Array) -> list[list[Array]]:
-    """The blocks of rowsᵀ rows on and below its diagonal. Summing these is cheaper than summing `square`."""
+def half_square(rows: Array, *, cached: bool = False) -> list[list[Array]]:
+    """The blocks of rowsᵀ rows on and below its diagonal. Summing these is cheaper than summing `square`.
+
+    Rows that are `cached` by one core cost little to transpose.
+    """
     count = min(rows.shape[1] // _BLOCK, _MOST_BLOCKS)
     if count < 2:
-        return [[matmul(rows.T, rows)]]
+        return [[matmul(lax.optimization_barrier(rows.T) if cached else rows.T, rows)]]
     # Left to itself, XLA folds the transposition into each product, which then takes twice as long.
     parts = lax.optimization_barrier([part.T for part in jnp.array_split(rows, count, axis=1)])
     return [[matmul(parts[i], parts[j].T) for j in range(i + 1)] for i in range(count)]

@@ -47,6 +47,13 @@ class Tile(NamedTuple):
         )
 
 
+class Portion(NamedTuple):
+    """One of several equal runs of tiles."""
+
+    number: Any
+    of: Any
+
+
 def _tile(number: Any, count: Any, size: int) -> Tile:
     if isinstance(count, int) and count % size == 0:
         return Tile(number * size, size, None)
@@ -54,38 +61,53 @@ def _tile(number: Any, count: Any, size: int) -> Tile:
     return Tile(start, size, start + jnp.arange(size) >= number * size)
 
 
-def fold_tiles(step: Callable[[Any, Tile], Any], initial: Any, count: Any, size: int) -> Any:
+def fold_tiles(
+    step: Callable[[Any, Tile], Any], initial: Any, count: Any, size: int, portion: Portion | None = None
+) -> Any:
     """Carry a value through tiles that cover `count` ≥ `size` rows. `count` may be traced.
 
     Reverse-mode derivatives recompute each tile, so they too need the memory of one.
     """
-    if isinstance(count, int) and count == size:
+    if isinstance(count, int) and count == size and portion is None:
         return step(initial, Tile(0, size, None))
 
     def body(number: Array, carry: Any) -> Any:
         return step(carry, _tile(number, count, size))
 
-    return lax.fori_loop(0, -(-count // size), jax.checkpoint(body, prevent_cse=False), initial)
+    tiles = -(-count // size)
+    if portion is None:
+        return lax.fori_loop(0, tiles, jax.checkpoint(body, prevent_cse=False), initial)
+    first, last = (lax.div(tiles * (portion.number + edge), portion.of).astype(int) for edge in (0, 1))
+    return lax.fori_loop(first, last, body, initial)
 
 
-def sum_tiles(term: Callable[[Tile], Any], count: Any, size: int, *, compensated: bool = True) -> Any:
+def sum_tiles(
+    term: Callable[[Tile], Any],
+    count: Any,
+    size: int,
+    portion: Portion | None = None,
+    *,
+    compensated: bool = True,
+) -> Any:
     """Σ `term(tile)`. The term must give no weight to rows that are not `fresh`.
 
     If `compensated`, the rounding error does not grow with the number of tiles.
     """
-    if isinstance(count, int) and count == size:
+    if isinstance(count, int) and count == size and portion is None:
         return term(Tile(0, size, None))
     term = _traced_once(term, size)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, _tile(0, count, size)))
     if not compensated:
-        return fold_tiles(lambda total, tile: jax.tree.map(jnp.add, total, term(tile)), zeros, count, size)
+        return fold_tiles(
+            lambda total, tile: jax.tree.map(jnp.add, total, term(tile)), zeros, count, size, portion
+        )
 
     def step(carry: tuple, tile: Tile) -> tuple:
         addend = jax.tree.map(jnp.add, term(tile), carry[1])
         total = jax.tree.map(jnp.add, carry[0], addend)
         return total, jax.tree.map(_lost, carry[0], addend, total)
 
-    return fold_tiles(step, (zeros, zeros), count, size)[0]
+    return fold_tiles(step, (zeros, zeros), count, size, portion)[0]
 
 
 def _lost(before: Array, addend: Array, after: Array) -> Array:
@@ -93,9 +115,9 @@ def _lost(before: Array, addend: Array, after: Array) -> Array:
     return lax.stop_gradient(jnp.where(jnp.isfinite(after), addend - (after - before), 0))
 
 
-def map_tiles(function: Callable[[Tile], Any], count: int, size: int) -> Any:
-    """`function(tile)` for all rows, joined along the first axis."""
-    if count == size:
+def map_tiles(function: Callable[[Tile], Any], count: int, size: int, portion: Portion | None = None) -> Any:
+    """`function(tile)` for all rows, joined along the first axis. It is 0 outside the `portion`."""
+    if count == size and portion is None:
         return function(Tile(0, size, None))
     function = _traced_once(function, size)
     shapes = jax.eval_shape(function, _tile(0, count, size))
@@ -106,7 +128,7 @@ def map_tiles(function: Callable[[Tile], Any], count: int, size: int) -> Any:
             lambda a, b: lax.dynamic_update_slice_in_dim(a, b, tile.start, 0), joined, function(tile)
         )
 
-    return fold_tiles(step, empty, count, size)
+    return fold_tiles(step, empty, count, size, portion)
 
 
 def _traced_once(function: Callable[[Tile], Any], size: int) -> Callable:

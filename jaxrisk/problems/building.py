@@ -10,24 +10,16 @@ from jaxtyping import Array
 
 from jaxrisk.parts.control import update_if
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
-from jaxrisk.parts.matrices import epsilon
+from jaxrisk.parts.matrices import epsilon, totals
 from jaxrisk.parts.penalties import Separable, other_terms, separable
 from jaxrisk.parts.precision import float_dtype, matmul
-from jaxrisk.passes import survey
+from jaxrisk.passes import subset, survey
 from jaxrisk.passes.blocks import first_kept
 from jaxrisk.passes.design import Design
 from jaxrisk.passes.labels import labels_valid
-from jaxrisk.passes.storage.base import Stored
 from jaxrisk.passes.storage.sharded import shard_count
 from jaxrisk.passes.weights import scaled
 from jaxrisk.problems.linear import Null, Problem, per_row
-
-# A subset holds at least this many rows, this many for each parameter, and one row in this many.
-_FEWEST_ROWS = 2048
-_ROWS_PER_PARAMETER = 10
-_THINNING = 16
-# Rows that fit in the cache are not thinned unless a Hessian takes more multiplications than this.
-_CHEAP_HESSIAN = 1e8
 
 
 class Data(NamedTuple):
@@ -110,7 +102,9 @@ def _null(loss: ConvexLoss, design: Design, penalty: Separable, shape: tuple[int
     if design.intercept and design.labels is not None:
         # Equal labels have a null objective of 0, and then the objective at zero takes its place.
         first = first_kept(design.labels, None)
-        equal = (design.labels == first[None]).all() & (design.offset is None or escape.any())
+        equal = (totals((design.labels != first[None]).astype(jnp.float32))[0] == 0) & (
+            design.offset is None or escape.any()
+        )
         reference = jnp.where(equal, loss.value(zero, first), reference)
     if "lower" in penalty.kinds:
         reference = jnp.where((params[..., : len(design.scale)] == 0).all(), reference, 0)
@@ -149,23 +143,6 @@ def standardized_penalty(data: Data, design: Design) -> Separable:
     )
 
 
-def subset_size(design: Design, order: int, fits: int) -> int:
-    """How many rows should stand for all in a Hessian of this `order`; 0 if it should read all."""
-    size = max(_FEWEST_ROWS, _ROWS_PER_PARAMETER * order, design.count // _THINNING)
-    if isinstance(design.x, Stored):
-        size = max(min(size, design.x.most_expected), _ROWS_PER_PARAMETER * order)
-    cheap = design.small and design.count * order**2 * fits <= _CHEAP_HESSIAN
-    return 0 if cheap or 3 * size > design.count else size
-
-
-def _with_subset(design: Design, losses: Array, size: int) -> Design:
-    """Rows with a large loss, or alone in a column, carry most of a Hessian and are chosen more often."""
-    losses = jnp.abs(losses)
-    scores = design.weights * (1 + jnp.nan_to_num(losses / design.mean(losses), posinf=0))
-    scores = survey.with_leverage(design, scores)
-    return design.replace(subset=survey.choose_subset(design, jnp.nan_to_num(scores, posinf=0), size))
-
-
 def build(
     data: Data, *, exact: Any = False, order: int = 0, fits: int = 1, keep: bool = True
 ) -> tuple[Problem, Array]:
@@ -174,6 +151,23 @@ def build(
     Columns are standardized from all rows if `exact` is True, or if it is None and the pilot finds one
     constant. The design gets a subset if that pays for `fits` Hessians of this `order`, and may `keep` Z.
     """
+    problem, valid, losses = build_whole(data, exact=exact, keep=keep)
+    return with_subset(problem, losses, order, fits), valid
+
+
+def with_subset(problem: Problem, losses: Array, order: int, fits: int = 1, leverage: Any = None) -> Problem:
+    """The problem with a subset, if that pays. The rows' `leverage` is found unless it is given."""
+    design = problem.design
+    if not (size := subset.subset_size(design, order, fits)):
+        return problem
+    if leverage is None:
+        seen, even = subset.outlook(design), jnp.zeros(design.count, jnp.float32)
+        leverage = update_if(seen.unusual, lambda _: subset.leverages(design, seen), even)
+    return problem.replace(design=design.replace(subset=subset.choose_subset(design, losses, leverage, size)))
+
+
+def build_whole(data: Data, *, exact: Any = False, keep: bool = True) -> tuple[Problem, Array, Array]:
+    """As `build`, without a subset. Last come the rows' losses under the null model."""
     raw, valid = raw_design(data)
     design = survey.roughly_standardized(raw)
 
@@ -188,9 +182,7 @@ def build(
     design = design.kept_if_small() if keep else design
     penalty = standardized_penalty(data, design)
     null, losses = _null(data.loss, design, penalty, data.shape)
-    if order and (size := subset_size(design, order, fits)):
-        design = _with_subset(design, losses, size)
-    return Problem(data.loss, design, penalty, null, other_terms(data.penalty)), valid & penalty.valid
+    return Problem(data.loss, design, penalty, null, other_terms(data.penalty)), valid & penalty.valid, losses
 
 
 def build_beside(data: Data, frame: Design, *, own_labels: bool) -> tuple[Problem, Array]:

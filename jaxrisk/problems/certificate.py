@@ -18,6 +18,9 @@ from jaxrisk.passes.design import Batch
 from jaxrisk.problems.linear import Point, Problem, per_row
 from jaxrisk.problems.moments import Moments
 
+TRUSTED = 0.1
+"""The largest relative error of a Newton step from which a gap is drawn."""
+
 # A slope within this fraction of a typical one from its bound belongs to a row that may be running away.
 _EXTREME = 0.01
 
@@ -73,6 +76,52 @@ def correction(problem: Problem, point: Point, anchor: Array, step: Array, sampl
 
     divergence, pull, crowded, unsettled = design.sum(term, sampled, work=problem.outputs)
     return Correction(divergence, design.reduce(pull), crowded == 0, unsettled == 0)
+
+
+def _bounded_divergence(problem: Problem, params: Array, anchor: Array, step: Array, growth: float) -> Array:
+    """`Correction.divergence` from curvatures alone; +∞ unless every slope stays well inside its range.
+
+    The curvature h changes by at most `growth` times the slope does. So moving a slope by Δ, with
+    r = growth |Δ| / h ≤ 1/2, gives a Fenchel–Young term of at most (1 + r/2) Δ² / 2h.
+    """
+
+    def term(batch: Batch) -> Array:
+        def curvatures(params: Array) -> Array:
+            return problem.curvatures(problem.actions(batch, params), batch.labels)[0]
+
+        now, move = curvatures(params), jnp.abs(batch.boost * batch.times(step))
+        change = move * (now if anchor is params else curvatures(anchor))
+        # How far the action would have to go, at its present curvature.
+        move = move if anchor is params else change / now
+        terms = jnp.where(growth * move <= 0.5, change * move * (0.5 + growth / 4 * move), jnp.inf)
+        return jnp.where((batch.weights > 0) & (change != 0), batch.weights * terms, 0).sum()
+
+    return problem.design.sum(term)
+
+
+def newton_gap(problem: Problem, point: Point, anchor: Array, step: Array, error: Array) -> Array:
+    """The gap from a Newton `step` with the curvature at `anchor` and this relative `error`.
+
+    It is finite only if it shows that a minimizer exists. The penalty must be smooth: an exact step then
+    leaves it a pull that it can balance.
+    """
+    loss, thin = problem.loss, problem.design.boost is not None
+    if loss.quadratic and not thin:
+        gap = jnp.abs(inner(point.gradient, step)) / 2
+    elif loss.curvature_growth is not None and step.ndim == 1:
+        divergence = _bounded_divergence(problem, point.params, anchor, step, loss.curvature_growth)
+        gap = divergence + problem.penalty.smooth(step)
+    else:
+        dual = correction(problem, point, anchor, step, False)
+        gap = jnp.where(dual.inside, dual.divergence, jnp.inf) + problem.penalty.smooth(step)
+    if thin:
+        error += 8 * epsilon(problem.design.x) * problem.reach(point.params)
+    return jnp.where(error <= TRUSTED, allowing(problem, point, step, gap, error), jnp.inf)
+
+
+def allowing(problem: Problem, point: Point, step: Array, gap: Array, error: Any) -> Array:
+    """`gap`, allowing for the step's relative `error`, and for the rows' rounding all the way along it."""
+    return gap * (1 + 2 * error) ** 2 + 4 * epsilon(step) * point.steepness * problem.reach(step)
 
 
 def trivial_gap(problem: Problem, point: Point) -> Array:

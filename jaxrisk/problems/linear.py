@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
-from jaxrisk.parts.matrices import add_diagonal, epsilon, inner
+from jaxrisk.parts.matrices import add_diagonal, epsilon, inner, totals
 from jaxrisk.parts.penalties import Separable
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.predictors import Linear
@@ -49,7 +49,7 @@ class Point(NamedTuple):
     @property
     def finite(self) -> Array:
         """Whether the objective and the gradient are."""
-        return jnp.isfinite(self.objective + 0 * self.gradient.sum())
+        return jnp.isfinite(self.objective + 0 * totals(self.gradient)[0])
 
 
 class Null(NamedTuple):
@@ -100,6 +100,8 @@ class Problem(eqx.Module):
     def free(self) -> Array:
         """Which coordinates can run to infinity at no cost in penalty."""
         penalty = self.penalty
+        if not penalty.kinked:
+            return penalty.l2 == 0
         return (penalty.l1 == 0) & (penalty.l2 == 0) & (jnp.isinf(penalty.lower) | jnp.isinf(penalty.upper))
 
     @property
@@ -111,7 +113,7 @@ class Problem(eqx.Module):
     @property
     def has_free_columns(self) -> Array:
         """Whether more than the intercepts are `free`."""
-        return self.free.sum() > self.outputs * self.design.intercept
+        return totals(self.free.astype(jnp.float32))[0] > self.outputs * self.design.intercept
 
     @property
     def may_separate(self) -> Any:
@@ -176,17 +178,19 @@ class Problem(eqx.Module):
         losses, slopes = self.losses_and_slopes(self.actions(batch, params), batch.labels)
         weights = batch.weights * batch.boost
         slopes = per_row(weights, slopes) * slopes
-        return (
-            jnp.where(weights > 0, weights * losses, 0).sum(),
-            jnp.abs(slopes).sum(),
-            batch.pull(slopes),
-        )
+        # Only the size of the steepness matters, so it needs no careful sum.
+        steepness = totals(jnp.abs(slopes))[0]
+        return jnp.where(weights > 0, weights * losses, 0).sum(), steepness, batch.pull(slopes)
 
-    def evaluate(self, params: Array, sampled: Any = False) -> Point:
-        """One pass over all rows, or over the subset if `sampled`."""
+    def sums(self, params: Array, sampled: Any = False) -> tuple[Array, Array, Array]:
+        """The risk, the steepness and the risk's gradient, from all rows or from the subset if `sampled`."""
         expanded = self.design.expand(params)
         sums = self.design.sum(lambda batch: self.row_sums(batch, expanded), sampled, work=self.outputs)
-        return self.point(params, sums[0], sums[1], self.design.reduce(sums[2]))
+        return sums[0], sums[1], self.design.reduce(sums[2])
+
+    def evaluate(self, params: Array, sampled: Any = False) -> Point:
+        """What one pass tells."""
+        return self.point(params, *self.sums(params, sampled))
 
     def point(self, params: Array, risk: Array, steepness: Array, gradient: Array) -> Point:
         """Add the penalty to what a pass found."""

@@ -9,7 +9,7 @@ from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.design import Batch
 from jaxrisk.passes.products import half_square, mirrored
-from jaxrisk.problems.linear import Point, Problem
+from jaxrisk.problems.linear import Point, Problem, per_row
 
 # The rounding error of an entry of the Hessian, in units of ε.
 _ENTRY_ROUNDING = 8
@@ -42,10 +42,13 @@ class Moments(Problem):
         return self.matrix[-1:, -1:] if intercepts else self.matrix
 
 
-def summarized(problem: Problem) -> Moments:
-    """`problem`, whose loss is quadratic, after its one pass."""
-    design, width, curvature = problem.design, problem.design.width, problem.loss.curvature
-    anchor = problem.null.params.at[..., : len(design.scale)].set(0)
+def _anchor(problem: Problem) -> Array:
+    return problem.null.params.at[..., : len(problem.design.scale)].set(0)
+
+
+def moment_sums(problem: Problem) -> tuple:
+    """The one pass: the risk and its gradient without coefficients, and the Gram matrix in pieces."""
+    design, anchor = problem.design, _anchor(problem)
     intercept = anchor[..., -1] if design.intercept else jnp.zeros(anchor.shape[:-1], design.dtype)
 
     def term(batch: Batch) -> tuple:
@@ -53,24 +56,26 @@ def summarized(problem: Problem) -> Moments:
         losses, slopes = problem.losses_and_slopes(
             actions if batch.offset is None else actions + batch.offset, batch.labels
         )
-        root = jnp.sqrt(batch.weights)[:, None]
-        if slopes.ndim > 1:
-            return (
-                inner(batch.weights, losses),
-                matmul(root.T * slopes.T, root * batch.z),
-                half_square(root * batch.z),
-            )
-        # As one more column of the product, the slopes cost no second reading of the tile.
-        both = half_square(
-            root
-            * jnp.where(
-                jnp.arange(width + 1)[None] < width, jnp.pad(batch.z, ((0, 0), (0, 1))), slopes[:, None]
-            )
+        root = jnp.sqrt(batch.weights)
+        rows = batch._replace(z=root[:, None] * batch.z, ones=None if batch.ones is None else root)
+        return (
+            (batch.weights * losses).sum(),
+            rows.pull(per_row(root, slopes) * slopes),
+            half_square(rows.z, cached=design.portion is not None),
+            None if batch.ones is None else rows.pull(root),
         )
-        return inner(batch.weights, losses), None, both
 
-    risk, gradient, blocks = design.sum(term, work=problem.outputs, fewest=width // 2, dense=True)
+    return design.sum(term, work=problem.outputs, fewest=design.width // 2, dense=True, padded=False)
+
+
+def summarized(problem: Problem, sums: tuple | None = None) -> Moments:
+    """`problem`, whose loss is quadratic, after its one pass, or with that pass's `sums`."""
+    risk, gradient, blocks, border = sums or moment_sums(problem)
     gram = mirrored(blocks)
-    gradient, gram = (gram[-1, :-1], gram[:-1, :-1]) if gradient is None else (gradient, gram)
-    parts = problem.loss, design, problem.penalty, problem.null, problem.others
-    return Moments(*parts, anchor, risk, gradient, curvature * gram)
+    if border is not None:
+        last = jnp.arange(len(border)) == len(gram)
+        gram = jnp.where(
+            last[None], border[:, None], jnp.where(last[:, None], border[None], jnp.pad(gram, (0, 1)))
+        )
+    parts = problem.loss, problem.design, problem.penalty, problem.null, problem.others
+    return Moments(*parts, _anchor(problem), risk, gradient, problem.loss.curvature * gram)

@@ -14,10 +14,12 @@ from jaxrisk.parts.matrices import (
     equilibrated,
     inner,
     inverse_factor,
+    totals,
     with_least_damping,
 )
 from jaxrisk.parts.precision import matmul
 from jaxrisk.problems import certificate
+from jaxrisk.problems.certificate import TRUSTED
 from jaxrisk.problems.linear import HESSIAN_ROUNDING, Point, Problem
 from jaxrisk.problems.whitening import shows_full_rank
 from jaxrisk.solvers.active_set import minimize_quadratic
@@ -27,8 +29,8 @@ _BOLDEST = 100
 # Parameters larger than this round a step by more than a proof forgives.
 _COARSE_REACH = 64
 
-TRUSTED = 0.1
-"""The largest relative error of a Newton step from which a gap is drawn."""
+# A Hessian of fewer multiplications than this is built at every step, in full precision.
+_TINY_HESSIAN = 2e6
 
 
 class Model(NamedTuple):
@@ -40,6 +42,11 @@ class Model(NamedTuple):
     """The relative error of a Newton step."""
     sampled: Array
     full_rank: Array
+
+
+def is_tiny(problem: Problem) -> bool:
+    """Whether a Hessian costs about as little as a pass."""
+    return problem.design.count * problem.order**2 <= _TINY_HESSIAN
 
 
 def _typical_curvature(problem: Problem, point: Point, hessian: Array) -> Array:
@@ -84,16 +91,23 @@ def newton_goal(problem: Problem, model: Model, matrix: Array, point: Point) -> 
     """The minimizer of the model at `point`, with `matrix` in place of its own."""
     if problem.penalty.kinked:
         return minimize_quadratic(matrix, model.error, problem.penalty, point.params, point.gradient)
-    gradient = point.gradient.reshape(-1) if point.gradient.size == len(matrix) else point.gradient
-    step = matmul(matmul(gradient, matrix.T), matrix).reshape(point.params.shape)
-    return point.params - (step - step.mean(axis=0, keepdims=True) if problem.loss.shift_invariant else step)
+    return point.params + newton_step(problem, matrix, point)[0]
+
+
+def newton_step(problem: Problem, half: Array, point: Point) -> tuple[Array, Array]:
+    """−WᵀW gradient for the factor W of an inverse Hessian, and what it gains to first order."""
+    gradient = point.gradient.reshape(-1) if point.gradient.size == len(half) else point.gradient
+    whitened = matmul(half, gradient.T).T
+    step = -matmul(whitened, half).reshape(point.params.shape)
+    step = step - step.mean(axis=0, keepdims=True) if problem.loss.shift_invariant else step
+    return step, inner(whitened, whitened)
 
 
 def secant_update(half: Array, old: Point, new: Point, length: Array) -> Array:
     """BFGS on the factor W of an inverse Hessian, after a step of this `length` along −WᵀW gradient."""
     step, change = (new.params - old.params).reshape(-1), (new.gradient - old.gradient).reshape(-1)
     expected = -length * old.gradient.reshape(-1)
-    seen, assumed = inner(step, change), inner(step, expected)
+    seen, assumed = totals(step * change, step * expected)
     turn = change / seen - expected / (jnp.sqrt(seen) * jnp.sqrt(assumed))
     usable = (seen > 1e-3 * assumed) & (assumed > epsilon(step) ** 0.5 * old.rounding)
     return half - jnp.where(usable, matmul(half, turn), 0)[:, None] * jnp.where(usable, step, 0)[None]

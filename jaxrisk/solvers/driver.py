@@ -134,18 +134,21 @@ def is_close(problem: Problem, point: Point, gap: Array, limits: Limits, stagnan
     return (gap <= target(problem, point, limits)) | stagnant & (gap <= rounding_floor(problem, point))
 
 
+def checked(state: State, limits: Limits) -> State:
+    """The state after a step, with its `progress` recorded and held to the `limits`."""
+    progress = state.progress
+    more = (limits.tol == 0) & (progress.status == Status.OK) & (progress.steps < limits.max_steps)
+    progress = progress._replace(status=jnp.where(more, RUNNING, progress.status))
+    spent = (progress.steps >= limits.max_steps) & (progress.objective < jnp.inf)
+    return state._replace(progress=progress.ending(spent, Status.MAX_STEPS).recorded())
+
+
 def drive(step: Callable[[State], State], state: State, limits: Limits) -> State:
     """Apply `step` until the state's `progress` has a status, or `limits.chunk` ends."""
-
-    def advance(state: Any) -> Any:
-        state = step(state)
-        progress = state.progress
-        more = (limits.tol == 0) & (progress.status == Status.OK) & (progress.steps < limits.max_steps)
-        progress = progress._replace(status=jnp.where(more, RUNNING, progress.status))
-        spent = (progress.steps >= limits.max_steps) & (progress.objective < jnp.inf)
-        return state._replace(progress=progress.ending(spent, Status.MAX_STEPS).recorded())
 
     def watch(state: Any) -> tuple:
         return state.progress.steps, state.progress.objective
 
-    return chunks.while_loop(limits.chunk, lambda s: s.progress.status == RUNNING, advance, state, watch)
+    return chunks.while_loop(
+        limits.chunk, lambda s: s.progress.status == RUNNING, lambda s: checked(step(s), limits), state, watch
+    )

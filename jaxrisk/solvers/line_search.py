@@ -35,6 +35,15 @@ def first_order(problem: Problem | Flat, point: Point, params: Array) -> Array:
     return inner(point.gradient, params - point.params) + problem.penalty.sharp_change(point.params, params)
 
 
+def is_sufficient(start: Point, point: Point, predicted: Array, hindsight: Array) -> Array:
+    """Whether a step gained enough. To first order, it changes the objective by `predicted` according to
+    the gradient at its `start`, and by `hindsight` according to that at its end."""
+    change = point.objective - start.objective
+    # Gradients still tell better from worse when the objectives differ by rounding alone.
+    gained = jnp.where(jnp.abs(change) < start.rounding, (predicted + hindsight) / 2, change)
+    return point.finite & (gained <= _SUFFICIENT * jnp.minimum(predicted, 0))
+
+
 def shortened(length: Array, predicted: Array, change: Array) -> Array:
     """The next length to try: the minimum of a parabola, or ever further back from an overflow."""
     ratio = predicted / (2 * (predicted - change))
@@ -48,10 +57,8 @@ def search(problem: Problem, start: Point, along: Callable[[Array], Array], samp
         length, trials = state[1], state[0].trials + 1
         point = problem.evaluate(jnp.where(length > 0, along(length), start.params), sampled)
         predicted, change = first_order(problem, start, point.params), point.objective - start.objective
-        # Gradients still tell better from worse when the objectives differ by rounding alone.
-        trapezoid = (predicted + first_order(problem, point._replace(params=start.params), point.params)) / 2
-        gained = jnp.where(jnp.abs(change) < start.rounding, trapezoid, change)
-        accepted = (length == 0) | point.finite & (gained <= _SUFFICIENT * jnp.minimum(predicted, 0))
+        hindsight = first_order(problem, point._replace(params=start.params), point.params)
+        accepted = (length == 0) | is_sufficient(start, point, predicted, hindsight)
         shorter = shortened(length, predicted, change)
         hopeless = ~(jnp.abs(predicted) > start.rounding) & ((trials > 1) | (start.rounding == 0))
         hopeless |= trials >= _MOST_TRIALS

@@ -93,12 +93,21 @@ class ConvexLoss(Loss):
 
     curvature: ClassVar[Any] = None
     """An upper bound on the second derivative, if there is one. `QuadraticBound` needs it."""
+    curvature_growth: ClassVar[float | None] = None
+    """For a scalar action, a bound on |third derivative| / second derivative. It makes the gap cheaper."""
     shift_invariant: ClassVar[bool] = False
     """Whether adding one number to every entry of a vector action leaves the loss as it is."""
     quadratic: ClassVar[bool] = False
     """Whether the Hessian in the action is always `curvature` times the identity."""
     information: ClassVar[float | None] = None
     """For a likelihood with a dispersion to estimate, the curvature's expected value, which is constant."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """What a parent declares about the curvature of its `value` does not hold for another."""
+        super().__init_subclass__(**options)
+        for name in ("curvature_growth", "curvatures"):
+            if "value" in vars(cls) and name not in vars(cls):
+                setattr(cls, name, vars(ConvexLoss)[name])
 
     @abc.abstractmethod
     def conjugate(self, slope: Array, label: Array) -> Array:

@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
+from jaxrisk.parts.matrices import totals
 from jaxrisk.parts.special import log1p_unit, sigmoids, x_log_x
 
 BINARY_LABELS = "{0, 1}, {-1, +1} or booleans"
@@ -43,6 +44,7 @@ class Logistic(ConvexLoss):
     labels: ClassVar[str] = f"{BINARY_LABELS}, or probabilities in [0, 1]"
     binary: ClassVar[bool] = True
     curvature: ClassVar[float] = 0.25
+    curvature_growth: ClassVar[float] = 1.0
 
     def accepts(self, action: Array, label: Array) -> Array:
         return (label >= 0) & (label <= 1)
@@ -58,8 +60,13 @@ class Logistic(ConvexLoss):
         smaller = jnp.minimum(label + slope, (1 - label) - slope)
         return x_log_x(smaller) + (1 - smaller) * jnp.log1p(-smaller)
 
+    def curvatures(self, action: Array, label: Array) -> Array:
+        small = jnp.exp(-jnp.where(action > 0, action, -action))
+        return small / jnp.square(1 + small)
+
     def bayes_action(self, labels: Array, weights: Array) -> Array:
-        return jnp.log((weights * labels).sum()) - jnp.log((weights * (1 - labels)).sum())
+        ones, zeros = totals(weights * labels, weights * (1 - labels))
+        return jnp.log(ones) - jnp.log(zeros)
 
 
 class Hinge(PiecewiseLoss):

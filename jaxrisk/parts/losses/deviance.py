@@ -7,17 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import ConvexLoss
-from jaxrisk.parts.special import exp_excess, times
+from jaxrisk.parts.special import exp_excess, log_positive, times
 
 
 def _cancel_free(t: Array, factor: Any, plain: Array) -> Array:
     """factor × (eᵗ − 1 − t), given its `plain` formula, which loses its digits near t = 0."""
     near = (jnp.abs(t) < 0.5) & (factor > 0)
     return jnp.where(near, factor * exp_excess(jnp.where(near, t, 0)), plain)
-
-
-def _log_positive(value: Array) -> Array:
-    return jnp.log(jnp.where(value > 0, value, 1))
 
 
 class Poisson(ConvexLoss):
@@ -28,12 +24,13 @@ class Poisson(ConvexLoss):
     """
 
     labels: ClassVar[str] = "finite numbers that are not negative"
+    curvature_growth: ClassVar[float] = 1.0
 
     def accepts(self, action: Array, label: Array) -> Array:
         return (label >= 0) & (label < math.inf)
 
     def value(self, action: Array, label: Array) -> Array:
-        t = action - _log_positive(label)
+        t = action - log_positive(label)
         mean = jnp.exp(action)
         return _cancel_free(t, label, mean - times(label, 1 + jnp.where(mean == math.inf, 0, t)))
 
@@ -44,8 +41,8 @@ class Poisson(ConvexLoss):
         mean = label + slope
         near = jnp.abs(slope) < label / 2
         ratio = jnp.log1p(jnp.where(near, slope / label, 0))
-        log_ratio = jnp.where(near, ratio, _log_positive(mean) - _log_positive(label))
-        return mean * log_ratio + slope * (_log_positive(label) - 1)
+        log_ratio = jnp.where(near, ratio, log_positive(mean) - log_positive(label))
+        return mean * log_ratio + slope * (log_positive(label) - 1)
 
     def bayes_action(self, labels: Array, weights: Array) -> Array:
         return jnp.log((weights * labels).sum())
@@ -60,6 +57,7 @@ class Gamma(ConvexLoss):
 
     labels: ClassVar[str] = "finite numbers above 0"
     information: ClassVar[float] = 1.0
+    curvature_growth: ClassVar[float] = 1.0
 
     def accepts(self, action: Array, label: Array) -> Array:
         return (label > 0) & (label < math.inf)

@@ -30,11 +30,6 @@ class Stored(eqx.Module):
         return index
 
     @property
-    def most_expected(self) -> int:
-        """How many rows `expecting` can take."""
-        return self.shape[0]
-
-    @property
     def entries(self) -> int:
         """How many numbers a pass reads."""
         return self.shape[0] * self.shape[1]

@@ -19,8 +19,6 @@ from jaxrisk.passes.storage.base import Stored
 from jaxrisk.passes.storage.reader import Reader
 from jaxrisk.passes.tiles import Tile
 
-# The most memory for rows that are read again and again.
-_HELD_BYTES = 128 << 20
 # JAX leaves the copying of a callback's argument, from 100 KiB on, to one of XLA's threads. If all of those
 # are waiting for callbacks, as the only one on a single core is, the program never ends.
 _ARGUMENT_BYTES = 96_000
@@ -57,10 +55,6 @@ class Streamed(Stored):
 
     def take_tile(self, tile: Tile) -> Array:
         return self._rows(_take_span, tile.size, tile.start + jnp.array([0, tile.size]))
-
-    @property
-    def most_expected(self) -> int:
-        return max(1, _HELD_BYTES // (self.shape[1] * self.dtype.itemsize))
 
     def expecting(self, index: Array) -> Array:
         return index + self._call(_remember, jax.ShapeDtypeStruct((), np.int32), index)

@@ -25,9 +25,9 @@ from jaxrisk.solvers.driver import Progress
 from jaxrisk.solvers.newton import newton
 from jaxrisk.tasks.fitting import solving
 from jaxrisk.tasks.fitting.plan import Method, Plan
+from jaxrisk.tasks.fitting.quick import concluded, is_pending, yielding
 from jaxrisk.tasks.fitting.result import UNKNOWN_RANK, Fit
 from jaxrisk.tasks.fitting.solving import Job
-from jaxrisk.tasks.fitting.stages import concluded, is_pending, yielding
 
 # Above this order, a member's own Hessians cost more than all its passes, so sharing those gains little.
 _MOST_SHARED_ORDER = 256

@@ -60,6 +60,8 @@ class Plan:
         self.kinked = bool(kinds & {"l1", "lower"})
         self.shrunk = bool(kinds & {"l1", "l2"})
         self.sharp = isinstance(loss, PiecewiseLoss) and not loss.softness
+        self.smooth = not self.kinked and (loss.quadratic or not isinstance(loss, PiecewiseLoss))
+        """Whether the objective has two derivatives everywhere."""
         self.proven = "other" not in kinds and not isinstance(loss, Undeclared)
         self.square = self.order <= MOST_PARAMETERS
         """Whether a matrix of the Hessian's size is affordable."""

@@ -1,0 +1,100 @@
+"""The quick stage of a large bare fit on a CPU: the host drives it, so that every core reads rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxrisk.parts.control import compiled
+from jaxrisk.parts.predictors import Linear
+from jaxrisk.parts.progress import show
+from jaxrisk.passes import subset
+from jaxrisk.passes.cores import core_count, sum_on_cores
+from jaxrisk.passes.tiles import Portion
+from jaxrisk.problems.building import Data, with_subset
+from jaxrisk.problems.linear import Problem
+from jaxrisk.problems.moments import moment_sums, summarized
+from jaxrisk.solvers import driver, newton_quick
+from jaxrisk.solvers.driver import Limits, Progress
+from jaxrisk.tasks.fitting import quick
+from jaxrisk.tasks.fitting.plan import Method, Plan
+from jaxrisk.tasks.fitting.result import Fit
+
+# XLA shares the product for a wider Gram matrix among the cores well enough by itself.
+_WIDEST_MOMENTS = 128
+
+
+@functools.partial(compiled, one_core=True)
+def _read_portion(read: Callable, problem: Problem, others: tuple, portion: Portion) -> Any:
+    return read(problem.replace(design=problem.design.replace(portion=portion)), *others)
+
+
+def _leverages(problem: Problem, seen: subset.Outlook) -> Array:
+    return subset.leverages(problem.design, seen)
+
+
+@compiled
+def _begin(data: Data, init: Linear | Fit | None, limits: Limits, history: int | None) -> tuple:
+    problem, progress, losses = quick.begun(data, init, limits, history)
+    design = problem.design
+    thins = subset.subset_size(design, quick.subset_order(Plan(data), init))
+    # Returning x from a compiled function would copy it.
+    arrays = design.replace(x=None), problem.penalty, problem.null
+    return arrays, progress, (losses, subset.outlook(design)) if thins else (None, None)
+
+
+@compiled
+def _thin(
+    problem: Problem, init: Linear | Fit | None, limits: Limits, progress: Progress, rows: tuple
+) -> tuple:
+    losses, leverage = rows
+    problem = problem if losses is None else with_subset(problem, losses, problem.order, 1, leverage)
+    run = quick.newton_run(problem, init, limits)
+    state = newton_quick.begin(run, progress)
+    return run.thin and run.thin.design, run.limits, state, state.trial
+
+
+@compiled
+def _resume(run: newton_quick.Run, state: newton_quick.State, sums: tuple) -> tuple:
+    state = newton_quick.resume(run, state, sums)
+    return state, state.trial
+
+
+@compiled
+def _end(data: Data, problem: Problem, progress: Progress, limits: Limits, moments: Any) -> tuple[Fit, Array]:
+    if moments is None:
+        progress = quick.yielded(progress, limits)
+    else:
+        progress = quick.solve_moments(summarized(problem, moments), progress, limits)
+    return quick.ended(Plan(data), problem, progress)
+
+
+def quick_fit(
+    data: Data, init: Linear | Fit | None, limits: Limits, history: int | None
+) -> tuple[Fit, Array]:
+    """The quick stage from a start, or from a fit that has begun. The flag says whether it is pending."""
+    cores = core_count(data.x)
+    plan = Plan(data) if cores > 1 else None
+    summary = plan and plan.method is Method.MOMENTS and plan.width <= _WIDEST_MOMENTS
+    if not (summary or (plan and plan.method is Method.NEWTON and plan.smooth)):
+        return quick.quick_whole(data, init, limits, history)
+    (design, penalty, null), progress, (losses, seen) = _begin(data, init, limits, history)
+    problem = Problem(data.loss, design.replace(x=data.x), penalty, null)
+
+    def read(function: Callable, *others: Any) -> Any:
+        return sum_on_cores(functools.partial(_read_portion, function, problem, others), cores)
+
+    if summary:
+        return _end(data, problem, progress, limits, read(moment_sums))
+    unusual = seen is not None and np.asarray(seen.unusual)
+    leverage = read(_leverages, seen) if unusual else np.zeros(data.x.shape[0], np.float32)
+    thin, capped, state, trial = _thin(problem, init, limits, progress, (losses, leverage))
+    run = newton_quick.Run(problem, thin and problem.replace(design=thin), capped, init is None)
+    if state.warm_turns is not None and np.asarray(state.warm_turns):
+        state, trial = _resume(run, state, (state.start.risk, state.start.steepness, state.start.gradient))
+    while np.asarray(state.progress.status) == driver.RUNNING:
+        state, trial = _resume(run, state, read(Problem.sums, trial))
+        show(int(np.asarray(state.progress.steps)), int(limits.max_steps), "step", state.progress.objective)
+    return _end(data, problem, state.progress, limits, None)

@@ -1,0 +1,200 @@
+"""The quick stage of the default solver, which settles most fits."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxrisk.parts.chunks import Chunk, Length, resumable
+from jaxrisk.parts.control import choose
+from jaxrisk.parts.losses.base import PiecewiseLoss
+from jaxrisk.parts.matrices import epsilon
+from jaxrisk.parts.predictors import Linear
+from jaxrisk.parts.status import Status
+from jaxrisk.problems.building import Data, build_whole, with_subset
+from jaxrisk.problems.linear import Problem
+from jaxrisk.problems.moments import Moments, summarized
+from jaxrisk.problems.whitening import shows_full_rank
+from jaxrisk.solvers import driver, newton_quick
+from jaxrisk.solvers.driver import UNSURE, Limits, Progress
+from jaxrisk.solvers.newton import newton
+from jaxrisk.solvers.quasi_newton import quasi_newton
+from jaxrisk.solvers.truncated_newton import truncated_newton
+from jaxrisk.solvers.working_set import working_set
+from jaxrisk.tasks.fitting.plan import Method, Plan
+from jaxrisk.tasks.fitting.result import (
+    UNKNOWN_RANK,
+    Fit,
+    to_fit,
+    to_progress,
+)
+
+# Steps after which a first method yields to the careful one, where there is a choice.
+_QUASI_NEWTON_STEPS = 300
+_NEWTON_STEPS = 40
+
+
+def start(problem: Problem, init: Linear | None, limits: Limits, history: int | None) -> Progress:
+    """The null model, or `init`. From an `init` that is worse, the first step goes to the null model."""
+    null = problem.null
+    progress = driver.begin(null.params, history)
+    plain = "lower" not in problem.penalty.kinds and not problem.others
+    if init is None:
+        return progress._replace(objective=null.risk, risk=null.risk).recorded() if plain else progress
+    given = problem.evaluate(problem.penalty.project(problem.standardize(init.coef, init.intercept)))
+    progress = progress.moved_to(problem, given).recorded().ending(~given.finite, driver.failure(given))
+    objective = null.risk if plain else problem.evaluate(null.params).objective
+    leap = progress._replace(params=null.params, objective=objective, steps=progress.steps + 1)
+    return choose(
+        given.finite & (objective < given.objective) & (limits.max_steps > 0), leap.recorded(), progress
+    )
+
+
+def _capped(limits: Limits, steps: Any) -> Limits:
+    return limits._replace(max_steps=jnp.minimum(limits.max_steps, steps))
+
+
+def yielded(progress: Progress, limits: Limits) -> Progress:
+    """The record of a run with fewer steps than the `limits` allow, handed on if it is unfinished."""
+    unfinished = (
+        (progress.status == Status.MAX_STEPS)
+        | (progress.status == Status.STALLED)
+        | (progress.status == Status.OK) & (limits.tol == 0)
+    )
+    return progress._replace(
+        status=jnp.where(unfinished & (progress.steps < limits.max_steps), UNSURE, progress.status)
+    )
+
+
+def yielding(solve: Any, progress: Progress, limits: Limits, steps: int) -> Progress:
+    """Run `solve` for at most `steps`, and leave to the careful stage what it does not finish."""
+    return yielded(solve(progress, _capped(limits, steps)), limits)
+
+
+def newton_run(problem: Problem, init: Linear | Fit | None, limits: Limits) -> newton_quick.Run:
+    """How Newton's method runs on a smooth problem. Unless the loss is quadratic, it must be `yielded`."""
+    design = problem.design
+    thin = None if design.subset is None else problem.replace(design=design.thinned())
+    steps = _NEWTON_STEPS + (init.steps if isinstance(init, Fit) else 0)
+    limits = limits if problem.loss.quadratic else _capped(limits, steps)
+    return newton_quick.Run(problem.replace(design=design.replace(subset=None)), thin, limits, init is None)
+
+
+def solve_moments(moments: Moments, progress: Progress, limits: Limits) -> Progress:
+    """Least squares, without reading the rows again."""
+    progress = progress._replace(passes=progress.passes + 1)
+    if moments.penalty.kinked:
+        progress = newton(moments, progress, limits, patient=False)
+    else:
+        progress = newton_quick.solve(newton_quick.Run(moments, None, limits), progress)
+    vague = moments.is_vague(progress.params) & (progress.status == Status.OK)
+    return progress._replace(status=jnp.where(vague, UNSURE, progress.status))
+
+
+def _solve_quickly(
+    plan: Plan, problem: Problem, progress: Progress, limits: Limits, init: Linear | Fit | None
+) -> Progress:
+    if plan.method is Method.CAREFUL:
+        return progress.ending(True, UNSURE)
+    if plan.method is Method.WORKING_SET:
+        return working_set(problem, progress, limits, plan.working_sets[0])
+    if plan.method is Method.QUASI_NEWTON:
+        method = truncated_newton if plan.sparse and plan.proven and not plan.kinked else quasi_newton
+        if not (plan.square and plan.proven):
+            return method(problem, progress, limits)
+        progress = progress.ending(problem.has_free_columns, UNSURE)
+        return yielding(functools.partial(method, problem), progress, limits, _QUASI_NEWTON_STEPS)
+    if plan.method is Method.MOMENTS:
+        return solve_moments(summarized(problem), progress, limits)
+    if plan.smooth:
+        progress = newton_quick.solve(newton_run(problem, init, limits), progress)
+        return progress if problem.loss.quadratic else yielded(progress, limits)
+    # Where few rows lie on a quadratic piece, the Hessian is singular in passing.
+    patient, warm_up = is_piecewise(problem.loss), init is None and "lower" not in problem.penalty.kinds
+    # A sparse pass over the subset costs as much as one over all rows.
+    warm_up &= not plan.sparse
+    solve = functools.partial(newton, problem, patient=patient, warm_up=warm_up)
+    if problem.loss.quadratic:
+        return solve(progress, limits)
+    progress = yielding(solve, progress, limits, _NEWTON_STEPS)
+    if not patient:
+        return progress
+    # Only the careful stage sees how far nearly redundant columns can lead, and finds the least norm.
+    redundant, done = ~progress.full_rank & problem.has_free_columns, progress.status == Status.OK
+    unproven = redundant & ~done | (progress.status == UNSURE)
+    return progress._replace(
+        status=jnp.where(redundant & done & (not problem.penalty.kinked), UNSURE, progress.status),
+        gap=jnp.where(unproven, progress.objective * (1 + epsilon(progress.gap) ** 0.5), progress.gap),
+    )
+
+
+def concluded(plan: Plan, problem: Problem, progress: Progress, rank: Any) -> Fit:
+    """The fit after a stage that does not search for a direction."""
+    if plan.square and plan.proven:
+        return to_fit(
+            problem, progress._replace(exists=progress.exists | ~jnp.asarray(problem.may_separate)), rank
+        )
+    escape = Linear(
+        jnp.zeros((*problem.null.escape.shape, len(problem.design.scale)), progress.params.dtype),
+        problem.null.escape * plan.proven,
+    )
+    return to_fit(problem, progress._replace(exists=True), rank, escape)
+
+
+def length(data: Data, start: Any, limits: Limits, *_: Any) -> Length:
+    """How long a stage may run."""
+    return Length(limits.max_steps, Plan(data).step_seconds())
+
+
+def subset_order(plan: Plan, init: Linear | Fit | None) -> int:
+    """The order of the Hessians that a subset should serve; 0 if a subset has misled the `Fit` so far."""
+    if plan.method is Method.QUASI_NEWTON and not plan.sparse:
+        return max(plan.outputs, min(plan.width, 1024))
+    return plan.order if plan.method is Method.NEWTON and not isinstance(init, Fit) else 0
+
+
+def begun(
+    data: Data, init: Linear | Fit | None, limits: Limits, history: int | None
+) -> tuple[Problem, Progress, Array]:
+    """The problem without a subset, the start, and each row's loss under the null model."""
+    plan = Plan(data)
+    # A gap that forgives rounding must know each column's size, even if the pilot saw only one value.
+    exact = False if plan.smooth and plan.method is not Method.QUASI_NEWTON else None
+    problem, valid, losses = build_whole(
+        data, exact=exact, keep=plan.method not in (Method.MOMENTS, Method.CAREFUL)
+    )
+    progress = to_progress(problem, init) if isinstance(init, Fit) else start(problem, init, limits, history)
+    status = jnp.where(valid, progress.status, Status.INVALID).astype(jnp.int32)
+    return problem, progress._replace(status=status), losses
+
+
+def ended(plan: Plan, problem: Problem, progress: Progress) -> tuple[Fit, Array]:
+    """The fit, and whether it `is_pending`."""
+    if plan.ranked and plan.method is Method.QUASI_NEWTON:
+        gram = problem.design.gram(sampled=True)
+        progress = progress._replace(full_rank=shows_full_rank(problem, gram, 32 * epsilon(gram)))
+    rank = jnp.where(progress.full_rank, plan.width, UNKNOWN_RANK) if plan.ranked else None
+    fit = concluded(plan, problem, progress, rank)
+    return fit, is_pending(fit)
+
+
+@resumable(length)
+def quick_whole(
+    data: Data, init: Linear | Fit | None, limits: Limits, history: int | None, chunk: Chunk | None
+) -> tuple[Fit, Array]:
+    """The stage as one program: the fit, and whether it `is_pending`."""
+    plan, limits = Plan(data), limits._replace(chunk=chunk)
+    problem, progress, losses = begun(data, init, limits, history)
+    problem = with_subset(problem, losses, subset_order(plan, init))
+    return ended(plan, problem, _solve_quickly(plan, problem, progress, limits, init))
+
+
+def is_pending(fit: Fit) -> Any:
+    """Whether a later stage has work to do."""
+    return (fit.status < 0) | (fit.status != Status.INVALID) & (fit.rank is not None and fit.rank < 0)
+
+
+def is_piecewise(loss: Any) -> bool:
+    """Whether the loss's curvature jumps."""
+    return isinstance(loss, PiecewiseLoss) and not loss.quadratic
