@@ -64,18 +64,23 @@ def _eliminated(matrix: Array) -> Array:
 
     LAPACK would take 0.5 s to load and to compile its changes of layout, and would leave threads spinning.
     """
-    place = jnp.arange(len(matrix))
+    order = np.int32(len(matrix))
 
-    def eliminate(number: Array, work: Array) -> Array:
-        row = lax.dynamic_index_in_dim(work, number, keepdims=False, allow_negative_indices=False)
-        pivot = lax.dynamic_index_in_dim(row, number, keepdims=False, allow_negative_indices=False)
-        here, later = place == number, place > number
-        row = jnp.where(here, 1, row) / jnp.sqrt(jnp.where(pivot > 0, pivot, jnp.nan))
-        factors = jnp.where(later, row, 0)
-        rest = jnp.where(here[None], 0, work) - factors[:, None] * row[None]
-        return jnp.where(here[:, None], jnp.where(later, 0, row)[None], rest)
+    # Right of the diagonal stands what remains to be factored. Left of it grows L⁻¹ D, for matrix = L D Lᵀ.
+    # With nothing else in it, the update is made in place, and ten times faster.
+    def eliminate(number: Array, state: tuple) -> tuple:
+        work = state[0] - state[1][:, None] * state[2][None]
+        pick = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        row, place = pick(work, number, 0), lax.iota(np.int32, order)
+        pivot = pick(row, number, 0)
+        factors = jnp.where(place > number, pick(work, number, 1) / jnp.where(pivot > 0, pivot, jnp.nan), 0)
+        return work, factors, jnp.where(place == number, 2 * row, row)
 
-    return lax.fori_loop(0, len(matrix), eliminate, matrix)
+    zeros = jnp.zeros_like(matrix[0])
+    work = lax.fori_loop(np.int32(0), order, eliminate, (matrix, zeros, zeros))[0]
+    pivots = diagonal(work)
+    roots = lax.rsqrt(jnp.where(pivots > 0, pivots, jnp.nan))
+    return jnp.where(jnp.tri(order, dtype=bool), work * (roots * roots)[None] * roots[:, None], 0)
 
 
 def inverse_factor(matrix: Array) -> Array:

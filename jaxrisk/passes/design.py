@@ -161,13 +161,13 @@ class Design:
         """The same design, holding Z if that is small or sparse."""
         return self.replace(x=self.batch(None).z, formed=True) if self.small or self.sparse else self
 
-    def thinned(self) -> "Design":
-        """The subset as a design of its own, whose Z is held in float32."""
+    def thinned(self, dtype: Any) -> "Design":
+        """The subset as a design of its own, whose Z is held in `dtype`."""
 
         def rows(own: Design) -> Batch:
             assert own.subset is not None
             batch = own.batch(own.subset.rows)
-            return batch._replace(z=batch.z.astype(jnp.float32), boost=own.subset.boost)
+            return batch._replace(z=batch.z.astype(dtype), boost=own.subset.boost)
 
         z, labels, offset, weights, boost, *_ = self._locally(map_shards, rows)
         fields = {"labels": labels, "offset": offset, "weights": weights, "boost": boost}
@@ -243,14 +243,14 @@ class Design:
     def sum(
         self,
         term: Callable[[Batch], Any],
-        sampled: Any = False,
+        sampled: bool = False,
         *,
         work: int = 1,
         fewest: int = 1,
         dense: bool = False,
         padded: bool = True,
     ) -> Any:
-        """Σ `term(batch)` over all rows, or over the subset if `sampled`, which may be traced.
+        """Σ `term(batch)` over all rows, or over the subset if `sampled`.
 
         `work` is how many numbers the term needs for each row. A tile has at least `fewest` rows, for
         terms whose result is large. Only a `dense` term may read `batch.z` itself, and it
@@ -261,13 +261,13 @@ class Design:
                 sum_shards,
                 lambda own: own.sum(term, sampled, work=work, fewest=fewest, dense=dense, padded=padded),
             )
-        subset = None if sampled is False else self.subset
+        subset = self.subset if sampled else None
         if self.sparse and not dense:
             if subset is None:
                 return term(self.batch(None))
             boost = jnp.zeros(self.count, self.dtype).at[subset.rows].add(subset.boost)
-            return term(self.batch(None)._replace(boost=jnp.where(sampled, boost, 1)))
-        count: Any = self.count if subset is None else len(subset.rows)
+            return term(self.batch(None)._replace(boost=boost))
+        count = self.count if subset is None else len(subset.rows)
         size = self._tile_rows(count, work, fewest)
 
         def part(tile: Tile) -> Any:
@@ -275,11 +275,9 @@ class Design:
                 batch = self._tile(tile, dense=dense, padded=padded)
             else:
                 index, boost = tile.take(subset)
-                batch = self.batch(jnp.where(sampled, index, tile.start + jnp.arange(size)))
-                batch = batch._replace(boost=jnp.where(sampled, boost, 1))
+                batch = self.batch(index)._replace(boost=boost)
             return term(batch if tile.fresh is None else batch._replace(weights=batch.weights * tile.fresh))
 
-        count = count if subset is None or sampled is True else jnp.where(sampled, count, self.count)
         return sum_tiles(part, count, size, self.portion, compensated=self.dtype != jnp.float64)
 
     def map(self, function: Callable[[Batch], Any], *, work: int = 1, dense: bool = False) -> Any:
@@ -299,9 +297,9 @@ class Design:
         """Σ wᵢ valuesᵢ, for one number a row."""
         return (self.weights * values).sum() if self.weights.ndim else self.weights * values.sum()
 
-    def share(self, sampled: Any) -> Any:
+    def share(self, sampled: bool) -> float:
         """The fraction of a pass that `sum` makes."""
-        return 1.0 if self.subset is None else jnp.where(sampled, len(self.subset.rows) / self.count, 1.0)
+        return len(self.subset.rows) / self.count if sampled and self.subset is not None else 1.0
 
     def expand(self, coordinates: Array) -> Array:
         """The parameters that multiply a batch's `z`."""

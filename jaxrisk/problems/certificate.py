@@ -116,12 +116,17 @@ def newton_gap(problem: Problem, point: Point, anchor: Array, step: Array, error
         gap = jnp.where(dual.inside, dual.divergence, jnp.inf) + problem.penalty.smooth(step)
     if thin:
         error += 8 * epsilon(problem.design.x) * problem.reach(point.params)
-    return jnp.where(error <= TRUSTED, allowing(problem, point, step, gap, error), jnp.inf)
+    return jnp.where(error <= TRUSTED, inexactly(gap, error) + rounding_along(problem, point, step), jnp.inf)
 
 
-def allowing(problem: Problem, point: Point, step: Array, gap: Array, error: Any) -> Array:
-    """`gap`, allowing for the step's relative `error`, and for the rows' rounding all the way along it."""
-    return gap * (1 + 2 * error) ** 2 + 4 * epsilon(step) * point.steepness * problem.reach(step)
+def inexactly(gap: Array, error: Any) -> Array:
+    """The `gap` of an exact Newton step, from a step with this relative `error`."""
+    return gap * (1 + 2 * error) ** 2
+
+
+def rounding_along(problem: Problem, point: Point, step: Array) -> Array:
+    """The rows' rounding is felt all the way along a `step`."""
+    return 4 * epsilon(step) * point.steepness * problem.reach(step)
 
 
 def trivial_gap(problem: Problem, point: Point) -> Array:

@@ -182,15 +182,15 @@ class Problem(eqx.Module):
         steepness = totals(jnp.abs(slopes))[0]
         return jnp.where(weights > 0, weights * losses, 0).sum(), steepness, batch.pull(slopes)
 
-    def sums(self, params: Array, sampled: Any = False) -> tuple[Array, Array, Array]:
-        """The risk, the steepness and the risk's gradient, from all rows or from the subset if `sampled`."""
+    def sums(self, params: Array) -> tuple[Array, Array, Array]:
+        """The risk, the steepness and the risk's gradient."""
         expanded = self.design.expand(params)
-        sums = self.design.sum(lambda batch: self.row_sums(batch, expanded), sampled, work=self.outputs)
+        sums = self.design.sum(lambda batch: self.row_sums(batch, expanded), work=self.outputs)
         return sums[0], sums[1], self.design.reduce(sums[2])
 
-    def evaluate(self, params: Array, sampled: Any = False) -> Point:
+    def evaluate(self, params: Array) -> Point:
         """What one pass tells."""
-        return self.point(params, *self.sums(params, sampled))
+        return self.point(params, *self.sums(params))
 
     def point(self, params: Array, risk: Array, steepness: Array, gradient: Array) -> Point:
         """Add the penalty to what a pass found."""

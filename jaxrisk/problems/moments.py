@@ -23,7 +23,7 @@ class Moments(Problem):
     gradient: Any = None
     matrix: Any = None
 
-    def evaluate(self, params: Array, sampled: Any = False) -> Point:
+    def evaluate(self, params: Array) -> Point:
         step = params - self.anchor
         gradient = self.gradient + matmul(step, self.matrix)
         risk = jnp.maximum(self.risk + inner(self.gradient + gradient, step) / 2, 0)

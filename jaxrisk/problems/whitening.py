@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrisk.parts.matrices import epsilon, equilibrated, inverse_factor
+from jaxrisk.parts.matrices import add_diagonal, diagonal, epsilon, equilibrated, inner, inverse_factor
 from jaxrisk.parts.penalties import Separable
 from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.design import Design
-from jaxrisk.problems.linear import Problem
+from jaxrisk.passes.products import square
+from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
 
 # Singular values below this many ε of the largest are rounding. Exact duplicates gave at most a third of it.
 _RANK_ROUNDING = 32
@@ -37,6 +38,15 @@ def shows_full_rank(problem: Problem, hessian: Array, noise: float) -> Array:
     scaled, scale = equilibrated(gram)
     margin = 8 * noise + gram[-1, -1] * (16 * _storage_noise(problem.design) * scale) ** 2
     return ~jnp.isnan(inverse_factor(scaled - jnp.diag(margin))[-1, -1])
+
+
+def shows_independent_rows(design: Design) -> Array:
+    """For fewer rows than columns, whether their products prove that no kept row is redundant."""
+    rows = design.weighted_rows()
+    gram = square(rows.T)
+    sizes, storage = diagonal(gram), 16 * _storage_noise(design)
+    margin = 8 * HESSIAN_ROUNDING * epsilon(gram) * sizes.max() + inner(storage, storage)
+    return ~jnp.isnan(inverse_factor(add_diagonal(gram, jnp.where(design.weights > 0, -margin, 1)))[-1, -1])
 
 
 def _norms(matrix: Array) -> Array:

@@ -19,7 +19,6 @@ from jaxrisk.parts.matrices import (
 )
 from jaxrisk.parts.precision import matmul
 from jaxrisk.problems import certificate
-from jaxrisk.problems.certificate import TRUSTED
 from jaxrisk.problems.linear import HESSIAN_ROUNDING, Point, Problem
 from jaxrisk.problems.whitening import shows_full_rank
 from jaxrisk.solvers.active_set import minimize_quadratic
@@ -29,9 +28,6 @@ _BOLDEST = 100
 # Parameters larger than this round a step by more than a proof forgives.
 _COARSE_REACH = 64
 
-# A Hessian of fewer multiplications than this is built at every step, in full precision.
-_TINY_HESSIAN = 2e6
-
 
 class Model(NamedTuple):
     """The curvature at `anchor`. Under a smooth penalty `matrix` is W, with WᵀW the inverse Hessian."""
@@ -40,13 +36,7 @@ class Model(NamedTuple):
     matrix: Array
     error: Array
     """The relative error of a Newton step."""
-    sampled: Array
     full_rank: Array
-
-
-def is_tiny(problem: Problem) -> bool:
-    """Whether a Hessian costs about as little as a pass."""
-    return problem.design.count * problem.order**2 <= _TINY_HESSIAN
 
 
 def _typical_curvature(problem: Problem, point: Point, hessian: Array) -> Array:
@@ -63,13 +53,11 @@ def _restraint(problem: Problem, point: Point) -> Array:
     return jnp.where(room > 0, inner(slope, slope / room), 0)
 
 
-def build_model(
-    problem: Problem, point: Point, sampled: Any, dtype: Any, *, damped: bool, full_rank: Array
-) -> Model:
+def build_model(problem: Problem, point: Point, dtype: Any, *, damped: bool, full_rank: Array) -> Model:
     """The model at `point`, from products in `dtype`. Unless `damped`, a singular one has error NaN."""
-    hessian = problem.hessian(point.params, sampled, dtype)
+    hessian = problem.hessian(point.params, False, dtype)
     noise = HESSIAN_ROUNDING * float(jnp.finfo(dtype).eps)
-    if problem.design.basis is None:
+    if problem.design.basis is None and problem.design.count >= problem.design.width:
         full_rank = update_if(~full_rank, lambda _: shows_full_rank(problem, hessian, noise), full_rank)
     floor = _typical_curvature(problem, point, hessian) if damped else 0.0
     hessian = problem.with_penalty(hessian)
@@ -77,30 +65,23 @@ def build_model(
     if restrained:
         hessian = add_diagonal(hessian, restraint := _restraint(problem, point))
     if problem.penalty.kinked:
-        return Model(point.params, hessian, jnp.asarray(floor), jnp.asarray(sampled), full_rank)
+        return Model(point.params, hessian, jnp.asarray(floor), full_rank)
     scaled, scale = equilibrated(hessian, floor)
     half = with_least_damping(inverse_factor, scaled) if damped else inverse_factor(scaled.astype(dtype))
     inflation = (half * half).sum(axis=0).astype(scale.dtype)
     error = noise * jnp.sqrt(inner(inflation, inflation))
     if restrained:
         error += restraint * inner(inflation, scale * scale)
-    return Model(point.params, half * scale[None], error, jnp.asarray(sampled), full_rank)
+    return Model(point.params, half * scale[None], error, full_rank)
 
 
 def newton_goal(problem: Problem, model: Model, matrix: Array, point: Point) -> Array:
     """The minimizer of the model at `point`, with `matrix` in place of its own."""
     if problem.penalty.kinked:
         return minimize_quadratic(matrix, model.error, problem.penalty, point.params, point.gradient)
-    return point.params + newton_step(problem, matrix, point)[0]
-
-
-def newton_step(problem: Problem, half: Array, point: Point) -> tuple[Array, Array]:
-    """−WᵀW gradient for the factor W of an inverse Hessian, and what it gains to first order."""
-    gradient = point.gradient.reshape(-1) if point.gradient.size == len(half) else point.gradient
-    whitened = matmul(half, gradient.T).T
-    step = -matmul(whitened, half).reshape(point.params.shape)
-    step = step - step.mean(axis=0, keepdims=True) if problem.loss.shift_invariant else step
-    return step, inner(whitened, whitened)
+    gradient = point.gradient.reshape(-1) if point.gradient.size == len(matrix) else point.gradient
+    step = matmul(matmul(matrix, gradient.T).T, matrix).reshape(point.params.shape)
+    return point.params - (step - step.mean(axis=0, keepdims=True) if problem.loss.shift_invariant else step)
 
 
 def secant_update(half: Array, old: Point, new: Point, length: Array) -> Array:
@@ -130,21 +111,15 @@ def _unrounded(problem: Problem, model: Model, point: Point, goal: Array) -> Arr
     return update_if(problem.reach(goal) > _COARSE_REACH, mended, step)
 
 
-def proof(problem: Problem, point: Point, model: Model, goal: Array, sampled: Any, *, damped: bool) -> tuple:
-    """The gap from the model's minimizer `goal`, whether it shows existence, and `Correction.settled`."""
+def damped_proof(problem: Problem, point: Point, model: Model, goal: Array) -> tuple:
+    """The gap from a damped model's `goal`, whether it shows existence, and `Correction.settled`."""
     mend = problem.penalty.kinked and not problem.attains
     step = _unrounded(problem, model, point, goal) if mend else goal - point.params
-    dual = certificate.correction(problem, point, model.anchor, step, sampled)
-    gap, exists = certificate.trivial_gap(problem, point), jnp.array(False)
-    # The rows' rounding is felt all the way to the goal.
-    rounding = 4 * epsilon(step) * point.steepness * problem.reach(step)
-    if damped:
-        gap = rounding + certificate.dual_gap(
-            problem, point, dual.divergence, point.gradient + dual.pull, corrected=not problem.attains
-        )
+    dual = certificate.correction(problem, point, model.anchor, step, False)
+    gradient, exists = point.gradient + dual.pull, jnp.array(False)
+    gap = certificate.dual_gap(problem, point, dual.divergence, gradient, corrected=not problem.attains)
     if not problem.penalty.kinked:
-        # An exact step leaves the penalty a pull that it can balance, so only its error needs an allowance.
-        exists = dual.inside & (model.error <= TRUSTED)
-        exact = (dual.divergence + problem.penalty.smooth(step)) * (1 + 2 * model.error) ** 2 + rounding
+        exists = dual.inside & (model.error <= certificate.TRUSTED)
+        exact = certificate.inexactly(dual.divergence + problem.penalty.smooth(step), model.error)
         gap = jnp.where(exists, jnp.fmin(exact, gap), gap)
-    return gap, exists, dual.settled
+    return gap + certificate.rounding_along(problem, point, step), exists, dual.settled

@@ -19,6 +19,8 @@ RUNNING = -1
 """The status of a solver that has not stopped."""
 UNSURE = -2
 """The status of a solver that leaves the rest to a more careful one."""
+MISLED = -4
+"""The status of a solver whose subset does not stand for all rows."""
 
 
 class Limits(NamedTuple):

@@ -50,12 +50,12 @@ def shortened(length: Array, predicted: Array, change: Array) -> Array:
     return length * jnp.where(ratio > 1e-3, jnp.clip(ratio, 0.1, 0.5), jnp.clip(length, 1e-4, 0.1))
 
 
-def search(problem: Problem, start: Point, along: Callable[[Array], Array], sampled: Any = False) -> Landing:
+def search(problem: Problem, start: Point, along: Callable[[Array], Array]) -> Landing:
     """Try `along(length)` for lengths from 1 down, until the objective falls enough."""
 
     def attempt(state: tuple) -> tuple:
         length, trials = state[1], state[0].trials + 1
-        point = problem.evaluate(jnp.where(length > 0, along(length), start.params), sampled)
+        point = problem.evaluate(jnp.where(length > 0, along(length), start.params))
         predicted, change = first_order(problem, start, point.params), point.objective - start.objective
         hindsight = first_order(problem, point._replace(params=start.params), point.params)
         accepted = (length == 0) | is_sufficient(start, point, predicted, hindsight)

@@ -16,8 +16,9 @@ from jaxrisk.passes.tiles import Portion
 from jaxrisk.problems.building import Data, with_subset
 from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.moments import moment_sums, summarized
-from jaxrisk.solvers import driver, newton_quick
+from jaxrisk.solvers import driver, newton
 from jaxrisk.solvers.driver import Limits, Progress
+from jaxrisk.solvers.newton_state import Run, State
 from jaxrisk.tasks.fitting import quick
 from jaxrisk.tasks.fitting.plan import Method, Plan
 from jaxrisk.tasks.fitting.result import Fit
@@ -46,26 +47,24 @@ def _begin(data: Data, init: Linear | Fit | None, limits: Limits, history: int |
 
 
 @compiled
-def _thin(
-    problem: Problem, init: Linear | Fit | None, limits: Limits, progress: Progress, rows: tuple
-) -> tuple:
+def _thin(data: Data, problem: Problem, init: Any, limits: Limits, progress: Progress, rows: tuple) -> tuple:
     losses, leverage = rows
     problem = problem if losses is None else with_subset(problem, losses, problem.order, 1, leverage)
-    run = quick.newton_run(problem, init, limits)
-    state = newton_quick.begin(run, progress)
+    run = quick.newton_run(Plan(data), problem, init, quick.newton_limits(problem, init, limits))
+    state = newton.begin(run, progress)
     return run.thin and run.thin.design, run.limits, state, state.trial
 
 
 @compiled
-def _resume(run: newton_quick.Run, state: newton_quick.State, sums: tuple) -> tuple:
-    state = newton_quick.resume(run, state, sums)
+def _resume(run: Run, state: State, sums: tuple) -> tuple:
+    state = newton.resume(run, state, sums)
     return state, state.trial
 
 
 @compiled
 def _end(data: Data, problem: Problem, progress: Progress, limits: Limits, moments: Any) -> tuple[Fit, Array]:
     if moments is None:
-        progress = quick.yielded(progress, limits)
+        progress = quick.newton_ended(problem, progress, limits)
     else:
         progress = quick.solve_moments(summarized(problem, moments), progress, limits)
     return quick.ended(Plan(data), problem, progress)
@@ -78,7 +77,7 @@ def quick_fit(
     cores = core_count(data.x)
     plan = Plan(data) if cores > 1 else None
     summary = plan and plan.method is Method.MOMENTS and plan.width <= _WIDEST_MOMENTS
-    if not (summary or (plan and plan.method is Method.NEWTON and plan.smooth)):
+    if not (summary or (plan and plan.method is Method.NEWTON)):
         return quick.quick_whole(data, init, limits, history)
     (design, penalty, null), progress, (losses, seen) = _begin(data, init, limits, history)
     problem = Problem(data.loss, design.replace(x=data.x), penalty, null)
@@ -90,10 +89,10 @@ def quick_fit(
         return _end(data, problem, progress, limits, read(moment_sums))
     unusual = seen is not None and np.asarray(seen.unusual)
     leverage = read(_leverages, seen) if unusual else np.zeros(data.x.shape[0], np.float32)
-    thin, capped, state, trial = _thin(problem, init, limits, progress, (losses, leverage))
-    run = newton_quick.Run(problem, thin and problem.replace(design=thin), capped, init is None)
+    thin, capped, state, trial = _thin(data, problem, init, limits, progress, (losses, leverage))
+    run = quick.newton_run(plan, problem, init, capped)._replace(thin=thin and problem.replace(design=thin))
     if state.warm_turns is not None and np.asarray(state.warm_turns):
-        state, trial = _resume(run, state, (state.start.risk, state.start.steepness, state.start.gradient))
+        state, trial = _resume(run, state, state.blank_sums)
     while np.asarray(state.progress.status) == driver.RUNNING:
         state, trial = _resume(run, state, read(Problem.sums, trial))
         show(int(np.asarray(state.progress.steps)), int(limits.max_steps), "step", state.progress.objective)

@@ -24,6 +24,8 @@ _WORKING_NUMBERS = 1 << 26
 _COSTLY_ORDER = 1500
 # The same for sparse rows with any number of outputs, whose passes are cheap while their Hessians are not.
 _COSTLY_SPARSE_ORDER = 200
+# Up to this order, a Hessian is factored sooner than the span of a few rows is found.
+_CHEAP_ORDER = 600
 # Below this many entries of x, passes are so cheap that least squares is refined to the last digit.
 _REFINED_ENTRIES = 1 << 17
 # The most multiplications to spend on the rank of a fit that has no other use for it.
@@ -87,7 +89,8 @@ class Plan:
         if costly or not self.square:
             return Method.QUASI_NEWTON
         if self.count < self.width and not self.kinked:
-            return Method.CAREFUL
+            direct = self.shrunk and self.smooth and self.order <= max(_CHEAP_ORDER, 4 * self.count)
+            return Method.NEWTON if direct else Method.CAREFUL
         return Method.MOMENTS if quadratic and self.count * self.width > _REFINED_ENTRIES else Method.NEWTON
 
     @property

@@ -15,10 +15,10 @@ from jaxrisk.parts.status import Status
 from jaxrisk.problems.building import Data, build_whole, with_subset
 from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.moments import Moments, summarized
-from jaxrisk.problems.whitening import shows_full_rank
-from jaxrisk.solvers import driver, newton_quick
+from jaxrisk.problems.whitening import shows_full_rank, shows_independent_rows
+from jaxrisk.solvers import driver, newton
 from jaxrisk.solvers.driver import UNSURE, Limits, Progress
-from jaxrisk.solvers.newton import newton
+from jaxrisk.solvers.newton_state import Run
 from jaxrisk.solvers.quasi_newton import quasi_newton
 from jaxrisk.solvers.truncated_newton import truncated_newton
 from jaxrisk.solvers.working_set import working_set
@@ -55,7 +55,7 @@ def _capped(limits: Limits, steps: Any) -> Limits:
     return limits._replace(max_steps=jnp.minimum(limits.max_steps, steps))
 
 
-def yielded(progress: Progress, limits: Limits) -> Progress:
+def _yielded(progress: Progress, limits: Limits) -> Progress:
     """The record of a run with fewer steps than the `limits` allow, handed on if it is unfinished."""
     unfinished = (
         (progress.status == Status.MAX_STEPS)
@@ -69,25 +69,41 @@ def yielded(progress: Progress, limits: Limits) -> Progress:
 
 def yielding(solve: Any, progress: Progress, limits: Limits, steps: int) -> Progress:
     """Run `solve` for at most `steps`, and leave to the careful stage what it does not finish."""
-    return yielded(solve(progress, _capped(limits, steps)), limits)
+    return _yielded(solve(progress, _capped(limits, steps)), limits)
 
 
-def newton_run(problem: Problem, init: Linear | Fit | None, limits: Limits) -> newton_quick.Run:
-    """How Newton's method runs on a smooth problem. Unless the loss is quadratic, it must be `yielded`."""
-    design = problem.design
-    thin = None if design.subset is None else problem.replace(design=design.thinned())
+def newton_limits(problem: Problem, init: Linear | Fit | None, limits: Limits) -> Limits:
+    """How far Newton's method may go in this stage."""
     steps = _NEWTON_STEPS + (init.steps if isinstance(init, Fit) else 0)
-    limits = limits if problem.loss.quadratic else _capped(limits, steps)
-    return newton_quick.Run(problem.replace(design=design.replace(subset=None)), thin, limits, init is None)
+    return limits if problem.loss.quadratic else _capped(limits, steps)
+
+
+def newton_run(plan: Plan, problem: Problem, init: Linear | Fit | None, limits: Limits) -> Run:
+    """How Newton's method runs in this stage. What it reaches must go through `newton_ended`."""
+    from_null = init is None and "lower" not in problem.penalty.kinds
+    # Where few rows lie on a quadratic piece, the Hessian is singular in passing.
+    return Run.of(problem, limits, patient=not plan.smooth, from_null=from_null)
+
+
+def newton_ended(problem: Problem, progress: Progress, limits: Limits) -> Progress:
+    """The record of a `newton_run`, with what it has left for a later stage."""
+    if problem.loss.quadratic:
+        return progress
+    progress = _yielded(progress, limits)
+    if not is_piecewise(problem.loss):
+        return progress
+    # Only the careful stage sees how far nearly redundant columns can lead, and finds the least norm.
+    redundant, done = ~progress.full_rank & problem.has_free_columns, progress.status == Status.OK
+    unproven = redundant & ~done | (progress.status < 0)
+    return progress._replace(
+        status=jnp.where(redundant & done & (not problem.penalty.kinked), UNSURE, progress.status),
+        gap=jnp.where(unproven, progress.objective * (1 + epsilon(progress.gap) ** 0.5), progress.gap),
+    )
 
 
 def solve_moments(moments: Moments, progress: Progress, limits: Limits) -> Progress:
     """Least squares, without reading the rows again."""
-    progress = progress._replace(passes=progress.passes + 1)
-    if moments.penalty.kinked:
-        progress = newton(moments, progress, limits, patient=False)
-    else:
-        progress = newton_quick.solve(newton_quick.Run(moments, None, limits), progress)
+    progress = newton.newton(moments, progress._replace(passes=progress.passes + 1), limits, patient=False)
     vague = moments.is_vague(progress.params) & (progress.status == Status.OK)
     return progress._replace(status=jnp.where(vague, UNSURE, progress.status))
 
@@ -107,26 +123,8 @@ def _solve_quickly(
         return yielding(functools.partial(method, problem), progress, limits, _QUASI_NEWTON_STEPS)
     if plan.method is Method.MOMENTS:
         return solve_moments(summarized(problem), progress, limits)
-    if plan.smooth:
-        progress = newton_quick.solve(newton_run(problem, init, limits), progress)
-        return progress if problem.loss.quadratic else yielded(progress, limits)
-    # Where few rows lie on a quadratic piece, the Hessian is singular in passing.
-    patient, warm_up = is_piecewise(problem.loss), init is None and "lower" not in problem.penalty.kinds
-    # A sparse pass over the subset costs as much as one over all rows.
-    warm_up &= not plan.sparse
-    solve = functools.partial(newton, problem, patient=patient, warm_up=warm_up)
-    if problem.loss.quadratic:
-        return solve(progress, limits)
-    progress = yielding(solve, progress, limits, _NEWTON_STEPS)
-    if not patient:
-        return progress
-    # Only the careful stage sees how far nearly redundant columns can lead, and finds the least norm.
-    redundant, done = ~progress.full_rank & problem.has_free_columns, progress.status == Status.OK
-    unproven = redundant & ~done | (progress.status == UNSURE)
-    return progress._replace(
-        status=jnp.where(redundant & done & (not problem.penalty.kinked), UNSURE, progress.status),
-        gap=jnp.where(unproven, progress.objective * (1 + epsilon(progress.gap) ** 0.5), progress.gap),
-    )
+    run = newton_run(plan, problem, init, newton_limits(problem, init, limits))
+    return newton_ended(problem, newton.solve(run, progress), limits)
 
 
 def concluded(plan: Plan, problem: Problem, progress: Progress, rank: Any) -> Fit:
@@ -175,6 +173,9 @@ def ended(plan: Plan, problem: Problem, progress: Progress) -> tuple[Fit, Array]
         gram = problem.design.gram(sampled=True)
         progress = progress._replace(full_rank=shows_full_rank(problem, gram, 32 * epsilon(gram)))
     rank = jnp.where(progress.full_rank, plan.width, UNKNOWN_RANK) if plan.ranked else None
+    if plan.ranked and plan.method is Method.NEWTON and plan.count < plan.width:
+        kept = jnp.broadcast_to(problem.design.weights > 0, plan.count).sum()
+        rank = jnp.where(shows_independent_rows(problem.design), kept, UNKNOWN_RANK)
     fit = concluded(plan, problem, progress, rank)
     return fit, is_pending(fit)
 

@@ -25,8 +25,8 @@ from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.labels import label_marks
 from jaxrisk.passes.tiles import Tile, sum_tiles
+from jaxrisk.problems.certificate import TRUSTED
 from jaxrisk.problems.linear import HESSIAN_ROUNDING
-from jaxrisk.solvers.curvature import TRUSTED
 from jaxrisk.solvers.driver import UNSURE
 from jaxrisk.tasks.boundary.sample import Sample
 from jaxrisk.tasks.fitting.plan import Plan

@@ -20,10 +20,10 @@ from jaxrisk.problems import separation
 from jaxrisk.problems.building import Data, build
 from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.whitening import whitened, whitening
-from jaxrisk.solvers import newton_quick
-from jaxrisk.solvers.driver import UNSURE, Limits, Progress
+from jaxrisk.solvers import newton
+from jaxrisk.solvers.driver import MISLED, UNSURE, Limits, Progress
 from jaxrisk.solvers.interior_point import interior_point
-from jaxrisk.solvers.newton import newton
+from jaxrisk.solvers.newton_state import Run
 from jaxrisk.solvers.quasi_newton import quasi_newton
 from jaxrisk.solvers.working_set import working_set
 from jaxrisk.tasks.fitting.large import quick_fit
@@ -82,7 +82,7 @@ def _solve_carefully(
     if is_piecewise(problem.loss):
         progress = interior_point(problem, progress, limits)
     else:
-        progress = newton(problem, progress, limits, patient=True)
+        progress = newton.solve(Run.of(problem, limits, patient=True), progress)
     if "l2" in penalty.kinds and problem.design.basis is not None:
         # Whitening rounds the penalty, which shows where strengths are far apart.
         slip = penalty.smooth(problem.design.expand(progress.params)) - problem.penalty.smooth(
@@ -132,8 +132,14 @@ def _careful(data: Data, fit: Fit, limits: Limits) -> Fit:
 
     def solve(fit: Fit) -> Fit:
         seconds = Plan(data).step_seconds(hessian=True)
+        fit = update_if(
+            fit.status == UNSURE, lambda f: _solve_carefully(problem, root, f, limits, seconds), fit
+        )
+        if design.subset is None:
+            return fit
+        whole = problem.replace(design=problem.design.replace(subset=None))
         return update_if(
-            fit.status == UNSURE, lambda fit: _solve_carefully(problem, root, fit, limits, seconds), fit
+            fit.status == MISLED, lambda f: _solve_carefully(whole, root, f, limits, seconds), fit
         )
 
     def seek_and_solve(fit: Fit) -> Fit:
@@ -171,10 +177,8 @@ def default_fit(
             for size in plan.working_sets[1:] + [None] * (not plan.square):
                 fit = update_if(fit.status == UNSURE, functools.partial(without_matrix, size), fit)
             return update_if(is_pending(fit), careful, fit) if plan.square else fit
-        if plan.method is Method.NEWTON and plan.smooth and plan.count >= FEWEST_THINNED:
-            fit = update_if(
-                fit.status == newton_quick.MISLED, lambda fit: quick_fit(data, fit, limits, history)[0], fit
-            )
+        if plan.method is Method.NEWTON and plan.count >= FEWEST_THINNED:
+            fit = update_if(fit.status == MISLED, lambda fit: quick_fit(data, fit, limits, history)[0], fit)
             return update_if(is_pending(fit), careful, fit)
         return careful(fit)
 
