@@ -23,7 +23,7 @@ def setting(
             raise TypeError(f"{name} must be {expected}, but is {value!r}.") from error
     if value.ndim not in ranks:
         raise ValueError(f"{name} must be {expected}, but has shape {value.shape}.")
-    if not isinstance(value, jax.core.Tracer) and not accepts(np.asarray(value)[()]).all():
+    if not isinstance(value, jax.core.Tracer) and not np.asarray(accepts(np.asarray(value)[()])).all():
         raise ValueError(f"{name} must be {expected}, but is {value}.")
     return value
 
