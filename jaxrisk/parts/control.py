@@ -1,7 +1,10 @@
 """Branches that stay branches under `vmap`, and that a bare call compiles only when it takes them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -14,20 +17,45 @@ from jaxrisk.parts.precision import is_bare
 
 T = TypeVar("T")
 
-# XLA would share out each small kernel, which moves a tile between caches. Wide vectors gain another fifth.
-_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 
+# XLA's options for a bare call, which are not allowed inside another program.
+# JAX 0.10's older CPU code generator compiles a solver in half the time, and loses a tenth on small data.
+_OLDER = (("xla_cpu_use_fusion_emitters", False),) if jax.__version_info__ < (0, 11) and not os.environ.get("NEWER") else ()
+# XLA would share out each small kernel, which moves a tile between caches. Wide vectors gain another fifth.
+_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"), ("xla_cpu_prefer_vector_width", 512))
 
-def _program(function: Callable, structure: Any, signature: tuple, _mode: bool, alone: bool) -> Callable:
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Compiling makes enough objects to set off a search of all memory for cycles, which takes 0.1 s."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _program(function: Callable, structure: Any, signature: tuple, _mode: bool, options: tuple) -> Callable:
     def flat(arrays: list) -> Any:
         leaves = (
             known[1] if array is None else array for array, known in zip(arrays, signature, strict=True)
         )
         return function(*structure.unflatten(leaves))
 
+    def call(arrays: list) -> Any:
+        nonlocal new
+        if not new:
+            return program(arrays)
+        new = False
+        with _uncollected():
+            return program(arrays)
+
     flat.__name__ = function.__name__
-    return jax.jit(flat, compiler_options=_ONE_CORE if alone else None)
+    program, new = jax.jit(flat, compiler_options=dict(options)), True
+    return call
 
 
 # Each of a program's kernels holds memory maps, of which Linux allows 65,530, and XLA crashes beyond that.
@@ -42,9 +70,9 @@ def compiled(function: Callable[..., T], size: str = "stage", *, one_core: bool 
     """`jit` for positional pytrees whose leaves are arrays or hashable. It returns arrays alone.
 
     Unlike `eqx.filter_jit`, it forgets programs that have long gone unused, and it adds few microseconds.
-    A program for `one_core` must be called bare.
+    A program for `one_core` is meant to run beside copies of itself.
     """
-    programs = _PROGRAMS[size]
+    programs, options = _PROGRAMS[size], _ONE_CORE if one_core else () if size == "light" else _OLDER
 
     @functools.wraps(function)
     def call(*arguments: Any) -> T:
@@ -54,7 +82,8 @@ def compiled(function: Callable[..., T], size: str = "stage", *, one_core: bool 
             (type(leaf), leaf) if array is None else (array.shape, array.dtype)
             for leaf, array in zip(leaves, arrays, strict=True)
         )
-        return programs(function, structure, signature, jax.enable_x64.value, one_core)(arrays)
+        allowed = options if options and is_bare() else ()
+        return programs(function, structure, signature, jax.enable_x64.value, allowed)(arrays)
 
     return call
 
