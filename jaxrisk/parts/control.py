@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ _ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 # XLA's options for a bare call, which are not allowed inside another program.
 # JAX 0.10's older CPU code generator compiles a solver in half the time, and loses a tenth on small data.
-_OLDER = (("xla_cpu_use_fusion_emitters", False),) if jax.__version_info__ < (0, 11) and not os.environ.get("NEWER") else ()
+_OLDER = (("xla_cpu_use_fusion_emitters", False),) if jax.__version_info__ < (0, 11) else ()
 # XLA would share out each small kernel, which moves a tile between caches. Wide vectors gain another fifth.
 _ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"), ("xla_cpu_prefer_vector_width", 512))
 

@@ -90,7 +90,7 @@ def inverse_factor(matrix: Array) -> Array:
         return lower_inverse(cholesky(matrix))
     if order <= _BLOCK:
         return _eliminated(matrix)
-    blocks = -(-order // _BLOCK)
+    blocks = -(-2 * order // _BLOCK)
     size = -(-order // blocks)
     place = jnp.arange(blocks * size)
 
@@ -132,10 +132,11 @@ def damped_solver(matrix: Array, floor: Any = 0.0) -> Callable[[Array], Array]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _totals(axes: tuple[int, ...], *arrays: Array) -> tuple[Array, ...]:
-    # Only a reduction with several operands stays whole.
-    operands = (*arrays, arrays[0])[: max(len(arrays), 2)]
+    # Only a reduction with several operands, all of them used, stays whole.
+    operands = arrays if len(arrays) > 1 else arrays * 2
     zeros = tuple(np.zeros((), array.dtype) for array in operands)
-    return tuple(lax.reduce(operands, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)[: len(arrays)])
+    sums = lax.reduce(operands, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)
+    return tuple(sums) if len(arrays) > 1 else (lax.max(*sums),)
 
 
 _totals.defjvp(lambda axes, arrays, moves: (_totals(axes, *arrays), tuple(a.sum(axes) for a in moves)))

@@ -226,13 +226,15 @@ class Design:
     def _tile_rows(self, count: int, work: int, fewest: int = 1) -> int:
         work *= self.lanes
         row_bytes = max(work, len(self.scale) + 1, 4) * self.dtype.itemsize
-        if (self.boost is not None and work <= 2 * self.width) or count * row_bytes <= (
-            _KEPT_TILES if self.formed and not self.sparse else 1
-        ) * tile_bytes():
+        if count * row_bytes <= (_KEPT_TILES if self.formed and not self.sparse else 1) * tile_bytes():
+            return count
+        if self.boost is not None and fewest == 1 and work <= self.width:
+            # Thin rows are at hand, and a tile of them would be a copy.
             return count
         budget = tile_bytes(streaming=work == fewest == 1 and not isinstance(self.x, Streamed))
-        # Cores that stream side by side each keep their tile, and the rows it came from, in their own cache.
-        budget = budget if self.portion is None else tile_bytes(streaming=True) // (4 if work == 1 else 1)
+        if self.portion is not None:
+            # Cores side by side each keep their tile, and the rows it came from, in their own cache.
+            budget = tile_bytes(streaming=True) // (4 if work == 1 else 1)
         return even_size(count, max(budget // row_bytes, fewest))
 
     def _tile(self, tile: Tile, *, dense: bool, padded: bool = True) -> Batch:

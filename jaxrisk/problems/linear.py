@@ -25,6 +25,8 @@ MOST_PARAMETERS = 4096
 HESSIAN_ROUNDING = 32
 """The relative error of a Hessian's entries, in units of ε. One-hot columns repeat the same rounding."""
 
+# Adding up the tiles' Hessians should cost little beside forming them, but a tile takes memory too.
+_MOST_HESSIAN_ROWS = 4096
 # Rounding errors, in units of ε, of an objective and of a gradient relative to the sizes of their terms.
 # The gradient's is a plain sum within a tile, so rows sorted by label need the wider margin.
 _OBJECTIVE_ROUNDING = 4
@@ -275,7 +277,9 @@ class Problem(eqx.Module):
         order = self.order // design.width * width
         # Lanes with one output share the rows' outer products, and do not each hold a copy of the tile.
         work = order if order > width or design.lanes < 2 * width else 1 + width**2 // (2 * design.lanes)
-        blocks, across = design.sum(term, sampled, work=work, fewest=order, dense=not intercepts)
+        blocks, across = design.sum(
+            term, sampled, work=work, fewest=min(2 * order, _MOST_HESSIAN_ROWS), dense=not intercepts
+        )
         if across is None:
             return blocks
         output = jnp.arange(order) // width

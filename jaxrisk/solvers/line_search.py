@@ -14,8 +14,6 @@ from jaxrisk.problems.linear import Point, Problem
 # The part of its predicted decrease that a step must deliver.
 _SUFFICIENT = 1e-4
 _MOST_TRIALS = 40
-# A step that delivers less than this part of its promise has met an exponential, and not a mere wall.
-_OVERFLOW = 1e-30
 
 
 class Landing(NamedTuple):
@@ -46,10 +44,10 @@ def is_sufficient(start: Point, point: Point, predicted: Array, hindsight: Array
     return point.finite & (gained <= _SUFFICIENT * jnp.minimum(predicted, 0))
 
 
-def shortened(length: Array, predicted: Array, change: Array) -> Array:
-    """The next length to try: the minimum of a parabola, or ever further back from an overflow."""
+def shortened(length: Array, predicted: Array, change: Array, overflow: float = 1e-3) -> Array:
+    """The next length to try: the minimum of a parabola or, below `overflow`, ever further back."""
     ratio = predicted / (2 * (predicted - change))
-    return length * jnp.where(ratio > _OVERFLOW, jnp.clip(ratio, 0.1, 0.5), jnp.clip(length, 1e-4, 0.1))
+    return length * jnp.where(ratio > overflow, jnp.clip(ratio, 0.1, 0.5), jnp.clip(length, 1e-4, 0.1))
 
 
 def search(problem: Problem, start: Point, along: Callable[[Array], Array]) -> Landing:

@@ -25,6 +25,8 @@ _PER_ENTRY = 50
 _PER_LOSS = 500
 _SHARED_AGE = 2
 _WARM_TURNS = 10
+# Only a step that is this far out has met an exponential. Backing far away from a mere wall, a run crawls.
+_OVERFLOW = 1e-30
 # After this many rejected steps, or steps of any kind, the thin rows are taken to mislead.
 _THIN_FAILURES = 4
 _THIN_STEPS = 30
@@ -44,10 +46,13 @@ def _wants_model(run: Run, old: State, point: Point, improved: Array | None) -> 
     # Side by side, all lanes pay for a Hessian that one of them wants.
     wanted = old.age + 1 >= (price if design.lanes == 1 else jnp.maximum(price, _SHARED_AGE))
     if improved is not None:
+        gain = -first_order(problem, point, newton_goal(problem, old.model, improved, point))
         # Fresh or not, a Hessian of few rows is only so good.
         fast = jnp.maximum(FAST, 3 * problem.order / design.count * (1 / thinner - 1))
-        wanted &= (
-            -first_order(problem, point, newton_goal(problem, old.model, improved, point)) > fast * old.gain
+        # At the present rate, the goal may be reached for less than the price.
+        ahead = gain * jnp.minimum(gain / old.gain, 1) ** jnp.floor(price)
+        wanted &= (gain > fast * old.gain) & (
+            ahead / 2 > run.share * driver.target(problem, point, run.limits)
         )
     return wanted | (old.age < 0)
 
@@ -111,7 +116,9 @@ def _advance(run: Run, old: State, point: Point) -> State:
     hindsight = first_order(problem, point._replace(params=start.params), point.params)
     accepted = (length == 0) | is_sufficient(start, point, predicted, hindsight)
     hopeless = ~(jnp.abs(predicted) > start.rounding) & (length < 1) | (start.rounding == 0)
-    shorter = jnp.where(hopeless, 0, shortened(length, predicted, point.objective - start.objective))
+    shorter = jnp.where(
+        hopeless, 0, shortened(length, predicted, point.objective - start.objective, _OVERFLOW)
+    )
     passes = old.progress.passes + run.passes(jnp.where(old.warming, run.share, 1))
     old = old._replace(progress=old.progress._replace(passes=passes))
     state = old._replace(length=shorter)
