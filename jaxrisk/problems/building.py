@@ -11,8 +11,9 @@ from jaxtyping import Array
 from jaxrisk.parts.control import update_if
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
 from jaxrisk.parts.matrices import epsilon, totals
-from jaxrisk.parts.penalties import Separable, other_terms, separable
+from jaxrisk.parts.penalties import other_terms, separable
 from jaxrisk.parts.precision import float_dtype, matmul
+from jaxrisk.parts.separable import Separable
 from jaxrisk.passes import subset, survey
 from jaxrisk.passes.blocks import first_kept
 from jaxrisk.passes.design import Design

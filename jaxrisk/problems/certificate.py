@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrisk.parts.matrices import damped_solver, epsilon, inner
-from jaxrisk.parts.penalties import Separable
 from jaxrisk.parts.precision import matmul
+from jaxrisk.parts.separable import Separable
 from jaxrisk.parts.special import times
 from jaxrisk.passes.design import Batch
 from jaxrisk.problems.linear import Point, Problem, per_row

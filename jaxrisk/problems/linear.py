@@ -13,9 +13,9 @@ from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
 from jaxrisk.parts.matrices import add_diagonal, epsilon, inner, totals
-from jaxrisk.parts.penalties import Separable
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.predictors import Linear
+from jaxrisk.parts.separable import Separable
 from jaxrisk.passes.design import Batch, Design
 from jaxrisk.passes.products import weighted_square
 

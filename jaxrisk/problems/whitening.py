@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrisk.parts.matrices import add_diagonal, diagonal, epsilon, equilibrated, inner, inverse_factor
-from jaxrisk.parts.penalties import Separable
 from jaxrisk.parts.precision import matmul
+from jaxrisk.parts.separable import Separable
 from jaxrisk.passes.design import Design
 from jaxrisk.passes.products import square
 from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
@@ -35,8 +35,13 @@ def shows_full_rank(problem: Problem, hessian: Array, noise: float) -> Array:
     """Whether a Hessian, whose entries have this relative `noise`, proves that no column is redundant."""
     width = problem.design.width
     gram = jnp.trace(hessian.reshape(-1, width, len(hessian) // width, width), axis1=0, axis2=2)
+    return is_regular(gram, noise, _storage_noise(problem.design))
+
+
+def is_regular(gram: Array, noise: float, storage: Array) -> Array:
+    """Whether `gram` is definite beyond its relative `noise`, and the error of its columns in `storage`."""
     scaled, scale = equilibrated(gram)
-    margin = 8 * noise + gram[-1, -1] * (16 * _storage_noise(problem.design) * scale) ** 2
+    margin = 8 * noise + gram[-1, -1] * (16 * storage * scale) ** 2
     return ~jnp.isnan(inverse_factor(scaled - jnp.diag(margin))[-1, -1])
 
 

@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.matrices import damped_solver, epsilon
-from jaxrisk.parts.penalties import Separable
 from jaxrisk.parts.precision import matmul
+from jaxrisk.parts.separable import Separable
 
 # Lengths tried between the first kink on a Newton step and its end. Longer ones drop many coordinates.
 _LENGTHS = 8

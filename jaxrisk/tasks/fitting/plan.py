@@ -3,7 +3,7 @@
 import enum
 import math
 
-from jaxrisk.parts.losses.base import PiecewiseLoss
+from jaxrisk.parts.losses.base import PiecewiseLoss, is_sharp
 from jaxrisk.parts.losses.undeclared import Undeclared
 from jaxrisk.parts.penalties import terms_of
 from jaxrisk.parts.precision import float_dtype
@@ -61,7 +61,7 @@ class Plan:
         self.order = self.width * (1 if loss.quadratic else self.outputs)
         self.kinked = bool(kinds & {"l1", "lower"})
         self.shrunk = bool(kinds & {"l1", "l2"})
-        self.sharp = isinstance(loss, PiecewiseLoss) and not loss.softness
+        self.sharp = is_sharp(loss)
         self.smooth = not self.kinked and (loss.quadratic or not isinstance(loss, PiecewiseLoss))
         """Whether the objective has two derivatives everywhere."""
         self.proven = "other" not in kinds and not isinstance(loss, Undeclared)

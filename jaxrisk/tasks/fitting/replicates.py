@@ -1,7 +1,7 @@
 """Many small fits, each on its own rows, by one program for every number of rows.
 
 The usual stages take seconds to compile for each shape, which a study over sample sizes would pay for each
-size. Here the row count is a value. The method is Newton's with the proof of `solvers.curvature.proof`; a
+size. Here the row count is a value. The method is Newton's with the proof of `certificate.newton_gap`; a
 fit that it does not settle goes through the usual stages.
 """
 
@@ -25,13 +25,14 @@ from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.labels import label_marks
 from jaxrisk.passes.tiles import Tile, sum_tiles
-from jaxrisk.problems.certificate import TRUSTED
+from jaxrisk.problems.certificate import TRUSTED, inexactly
 from jaxrisk.problems.linear import HESSIAN_ROUNDING
+from jaxrisk.problems.whitening import is_regular
 from jaxrisk.solvers.driver import UNSURE
 from jaxrisk.tasks.boundary.sample import Sample
 from jaxrisk.tasks.fitting.plan import Plan
 from jaxrisk.tasks.fitting.request import Options, default_tol, read_job
-from jaxrisk.tasks.fitting.result import UNKNOWN_RANK, Fit
+from jaxrisk.tasks.fitting.result import UNKNOWN_RANK, Fit, intercept_error, moved_gap
 from jaxrisk.tasks.fitting.solving import Job, solve
 
 # Rows in a tile. With the rows along the last axis, a CPU spent 5 ns on a row; in other layouts 25 to 90.
@@ -201,16 +202,6 @@ def _newton_step(problem: _Problem, point: _Point) -> tuple[Array, Array]:
     return step, HESSIAN_ROUNDING * epsilon(step) * jnp.sqrt(inner(inflation, inflation))
 
 
-def _has_full_rank(problem: _Problem, gram: Array) -> Array:
-    """As `whitening.shows_full_rank`."""
-    scaled, scale = equilibrated(gram)
-    margin = (
-        8 * HESSIAN_ROUNDING * epsilon(gram)
-        + gram[-1, -1] * (8 * epsilon(gram) * problem.center * scale) ** 2
-    )
-    return ~jnp.isnan(inverse_factor(add_diagonal(scaled, -margin))[-1, -1])
-
-
 def _fit(terms: Terms, rows: Rows, count: Array) -> Fit:
     width, dtype = len(terms.l2), rows.x.dtype
     logistic, last = type(terms.loss) is Logistic, jnp.arange(width) == width - 1
@@ -267,7 +258,7 @@ def _fit(terms: Terms, rows: Rows, count: Array) -> Fit:
     divergence, crowded, risk, label = problem.correction(
         point.params, jnp.where(jnp.isfinite(step), step, 0)
     )
-    gap = (divergence + inner(terms.l2 * step, step)) * (1 + 2 * state.error) ** 2 + rounding(point)
+    gap = inexactly(divergence + inner(terms.l2 * step, step), state.error) + rounding(point)
     # The step that the proof is drawn from about doubles the digits of the parameters.
     polished = point.params + step
     objective = risk + inner(terms.l2 * polished, polished)
@@ -284,16 +275,16 @@ def _fit(terms: Terms, rows: Rows, count: Array) -> Fit:
         (polished, risk, objective, gap),
     )
     status = jnp.where(separated, Status.NOT_ATTAINED, jnp.where(proven, Status.OK, UNSURE))
-    status = jnp.where(_has_full_rank(problem, state.gram), status, UNSURE).astype(jnp.int32)
+    regular = is_regular(state.gram, HESSIAN_ROUNDING * epsilon(gap), epsilon(gap) / 2 * jnp.abs(center))
+    status = jnp.where(regular, status, UNSURE).astype(jnp.int32)
 
     def linear(params: Array) -> Linear:
         return Linear(params[:-1], params[-1] - inner(params, center)) if terms.intercept else Linear(params)
 
-    # The intercept loses digits when the center goes back in.
-    lost = (
-        2 * epsilon(gap) * (inner(jnp.abs(params), jnp.abs(center)) + jnp.abs(linear(params).intercept) / 2)
-    )
-    gap = (jnp.sqrt(gap) + lost * jnp.sqrt(jnp.maximum(point.hessian[-1, -1], 0) / 2) * terms.intercept) ** 2
+    if terms.intercept:
+        gap = moved_gap(
+            gap, intercept_error(linear(params), center[:-1]), jnp.maximum(point.hessian[-1, -1], 0)
+        )
     steps, rank = state.steps + ~separated, jnp.asarray(width, jnp.int32)
     return Fit(
         linear(params), objective, risk, gap, status, steps, state.turns + 1, None, rank, linear(direction)

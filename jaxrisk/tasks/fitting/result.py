@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrisk.parts.losses.base import PiecewiseLoss
+from jaxrisk.parts.losses.base import is_sharp
 from jaxrisk.parts.losses.binary import Logistic
 from jaxrisk.parts.losses.softmax import Softmax
 from jaxrisk.parts.matrices import epsilon
@@ -64,20 +64,28 @@ def as_direction(problem: Problem, params: Array) -> Linear:
     return Linear(direction.coef, jnp.where(jnp.abs(direction.intercept) <= noise, 0, direction.intercept))
 
 
+def intercept_error(predictor: Linear, center: Array) -> Array:
+    """How far the intercept may be off, once the columns' `center` has gone back into it."""
+    shifts = matmul(jnp.abs(predictor.coef), jnp.abs(center)) + jnp.abs(predictor.intercept) / 2
+    return 2 * epsilon(shifts) * jnp.linalg.norm(shifts.reshape(-1))
+
+
+def moved_gap(gap: Array, error: Array, curvature: Any) -> Array:
+    """A smooth fit's `gap`, after a move of `error` along a direction with at most this `curvature`."""
+    return jnp.where(error > 0, (jnp.sqrt(gap) + error * jnp.sqrt(curvature / 2)) ** 2, gap)
+
+
 def _with_intercept_rounding(problem: Problem, predictor: Linear, risk: Array, gap: Array) -> Array:
     """The gap, allowing for the digits that the intercept loses when the columns' centers go back in."""
-    shifts = (
-        matmul(jnp.abs(predictor.coef), jnp.abs(problem.design.center)) + jnp.abs(predictor.intercept) / 2
-    )
-    error = 2 * epsilon(gap) * jnp.linalg.norm(shifts.reshape(-1))
-    if isinstance(problem.loss, PiecewiseLoss) and not problem.loss.softness:
+    error = intercept_error(predictor, problem.design.center)
+    if is_sharp(problem.loss):
         rows = pilot(problem.design)
         return gap + error * jnp.abs(jnp.stack(problem.slope_bounds(rows.weights, rows.labels))).max()
     curvature = problem.loss.curvature or problem.null.curvature
     if isinstance(problem.loss, Logistic | Softmax):
         # Their curvature is at most twice their value, which grows no faster than exponentially.
         curvature = jnp.fmin(curvature, 2 * risk * jnp.exp(2 * error))
-    return jnp.where(error > 0, (jnp.sqrt(gap) + error * jnp.sqrt(curvature / 2)) ** 2, gap)
+    return moved_gap(gap, error, curvature)
 
 
 def to_fit(problem: Problem, progress: Progress, rank: Any, direction: Linear | None = None) -> Fit:
