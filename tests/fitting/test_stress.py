@@ -11,13 +11,17 @@ SEEDS = {
     "a slope near its bound in float32": 1344,
     "separation of light rows": 2539,
     "separation within a box": 3287,
+    "rows that alone tell two columns apart": 2404,
+    "an early stride along light rows": 5410,
+    "columns equal to ten digits under a kink": 5449,
+    "weights that span 1e14 under a kink": 6560,
+    "one light row of the other class": 6732,
     "duplicate columns under uneven weights": 5943,
     "a weak penalty on redundant columns": 6389,
     "a weak penalty on duplicate columns": 7240,
     "every row at its kink": 7306,
     "a timestamp in a wide ridge": 8424,
 }
-STALLING = 5412
 
 
 def first_seeds(family, count):
@@ -30,18 +34,13 @@ def first_seeds(family, count):
 )
 def test_random_problems(name, kinds):
     for seed in first_seeds(Family(name, kinds, "float64", 180), 15):
-        assert seed == STALLING or not check_seed(family_of(seed), seed)
+        assert not check_seed(family_of(seed), seed)
 
 
-@pytest.mark.parametrize("name", ["pinball"])
-def test_a_quantile_under_extreme_weights(name):
-    """The gap must be true. The status is a known limit."""
-    try:
-        assert not check_seed(family_of(STALLING), STALLING)
-    except AssertionError as error:
-        if not str(error).startswith("STALLED"):
-            raise
-        pytest.xfail("Weights that span 6e12 stall the interior-point method.")
+@pytest.mark.slow
+def test_enough_rows_for_bold_steps():
+    for seed in range(10):
+        check_seed(Family("hinge", "", "float64", 0, rows=1200, columns=6), seed)
 
 
 @pytest.mark.slow
