@@ -215,6 +215,11 @@ CASES = {
     "empirical_risks": _guarded(
         _ensemble, lambda e, x, y: jxr.empirical_risks(e, LOGISTIC, x, y), plain.risks
     ),
+    "empirical_risks, weighted": _guarded(
+        lambda t, x, y: (*_ensemble(t, x, y), _weighted(t, x, y)[-1]),
+        lambda e, x, y, w: jxr.empirical_risks(e, LOGISTIC, x, y, weights=w),
+        plain.risks,
+    ),
     "select": _guarded(
         _ensemble,
         lambda e, x, y: _chosen(jxr.select(e, LOGISTIC, x, y)),

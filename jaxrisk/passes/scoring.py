@@ -154,7 +154,9 @@ def _weighted_sum(predictor: Any, loss: Any, sample: tuple, shares: Array, spare
 
     if isinstance(loss, Summary):
         return sum_tiles(summarized, row_count(sample), size)
-    return sum_tiles(plain if sample[2] is None else weighted, row_count(sample), size)
+    if sample[2] is None:
+        return sum_tiles(plain, row_count(sample), size)
+    return sum_tiles(weighted, row_count(sample), size, compensated=[True, False, False])
 
 
 def _raw_losses(predictor: Any, loss: Any, x: Any, y: Any) -> Array:

@@ -87,11 +87,12 @@ def sum_tiles(
     size: int,
     portion: Portion | None = None,
     *,
-    compensated: bool = True,
+    compensated: Any = True,
 ) -> Any:
     """Σ `term(tile)`. The term must give no weight to rows that are not `fresh`.
 
-    If `compensated`, the rounding error does not grow with the number of tiles.
+    If `compensated`, the rounding error does not grow with the number of tiles. That may be a boolean for
+    each part of the term: XLA can drop a part that nothing reads only if it is not compensated.
     """
     if isinstance(count, int) and count == size and portion is None:
         return term(Tile(0, size, None))
@@ -105,7 +106,10 @@ def sum_tiles(
     def step(carry: tuple, tile: Tile) -> tuple:
         addend = jax.tree.map(jnp.add, term(tile), carry[1])
         total = jax.tree.map(jnp.add, carry[0], addend)
-        return total, jax.tree.map(_lost, carry[0], addend, total)
+        lost = jax.tree.map(_lost, carry[0], addend, total)
+        return total, jax.tree.map(
+            lambda wanted, new, old: new if wanted else old, compensated, lost, carry[1]
+        )
 
     return fold_tiles(step, (zeros, zeros), count, size, portion)[0]
 

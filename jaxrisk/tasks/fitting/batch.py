@@ -15,6 +15,7 @@ from jaxrisk.parts.losses.softmax import Softmax
 from jaxrisk.parts.meshes import on_any_mesh, on_host
 from jaxrisk.parts.precision import float_dtype, is_bare, matmul
 from jaxrisk.parts.settings import is_known, read_count, read_key
+from jaxrisk.passes.tiles import even_size, tile_bytes
 from jaxrisk.problems.building import Data
 from jaxrisk.tasks.boundary.sample import Sample, narrowed, narrowed_weights, read_rows
 from jaxrisk.tasks.fitting import solving
@@ -121,7 +122,8 @@ def _counts(key: Array, count: int, replicates: int) -> Array:
     def draw(key: Array) -> Array:
         return jnp.zeros(count, jnp.int32).at[jax.random.randint(key, (count,), 0, count, jnp.int32)].add(1)
 
-    return jax.lax.map(draw, jax.random.split(key, replicates)).astype(jnp.float32)
+    together = even_size(replicates, tile_bytes() // (4 * count))
+    return jax.lax.map(draw, jax.random.split(key, replicates), batch_size=together).astype(jnp.float32)
 
 
 def bootstrap_weights(key: Any, n: int, replicates: int) -> Array:
