@@ -1,5 +1,6 @@
 """The numerical column space, and coordinates in which an ill-conditioned problem is a round one."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
 
 # Singular values below this many ε of the largest are rounding. Exact duplicates gave at most a third of it.
 _RANK_ROUNDING = 32
+# Among more columns under `L1` or `Box`, few go free, and the decomposition would cost as much as the fit.
+_MOST_PARTLY_WHITENED = 256
 
 
 class Basis(NamedTuple):
@@ -122,9 +125,38 @@ def _graded_span(rows: Array, factors: Array) -> Array:
     return jnp.linalg.qr(graded[order])[0][jnp.argsort(order)] * (factors > 0)[:, None]
 
 
+def _partly_whitened(problem: Problem, root: Array) -> tuple[Problem, Basis]:
+    """Under `L1` or `Box`, only the columns that no penalty touches may be mixed. They keep their places."""
+    design, penalty = problem.design, problem.penalty
+    untouched = (penalty.l1 + penalty.l2 == 0) & jnp.isinf(penalty.lower) & jnp.isinf(penalty.upper)
+    untouched = untouched.reshape(-1, design.width).all(axis=0)
+    basis, places = whitening(design, root * untouched[None]), jnp.cumsum(untouched) - 1
+    both, others = untouched[:, None] & untouched[None], jnp.eye(design.width, dtype=design.dtype)
+    forward, backward = (jnp.where(both, matrix[:, places], others) for matrix in basis[:2])
+    live = basis.live[places] | ~untouched
+    # Bounds hold the coordinates that are not live.
+    lower, upper = (jnp.where(jnp.broadcast_to(live, a.shape), a, 0) for a in (penalty.lower, penalty.upper))
+    penalty = dataclasses.replace(penalty, lower=lower, upper=upper, kinds=penalty.kinds | {"lower", "upper"})
+    return _in_basis(problem, Basis(forward, backward, live), penalty)
+
+
+def _in_basis(problem: Problem, basis: Basis, penalty: Separable) -> tuple[Problem, Basis]:
+    design = problem.design.replace(basis=basis.forward, sizes=_norms(basis.forward))
+    null = problem.null._replace(params=matmul(problem.null.params, basis.backward))
+    return problem.replace(design=design, penalty=penalty, null=null), basis
+
+
+def can_whiten(problem: Problem, root: Array) -> bool:
+    """Whether `whitened` is worth its cost. Without columns, a quantile stays exactly one of the labels."""
+    partly = len(root) == problem.design.width <= _MOST_PARTLY_WHITENED
+    return len(problem.design.scale) > 0 and (partly or not problem.penalty.kinked)
+
+
 def whitened(problem: Problem, root: Array) -> tuple[Problem, Basis]:
     """The same problem in coordinates where both the Gram matrix and an L2 penalty are diagonal."""
     design, penalty = problem.design, problem.penalty
+    if penalty.kinked:
+        return _partly_whitened(problem, root)
     if "l2" in penalty.kinds:
         l2 = penalty.l2.reshape(-1, design.width)[0]
         strengths = jnp.sqrt(2 * l2 / jnp.where(problem.null.curvature > 0, problem.null.curvature, 1))
@@ -143,10 +175,8 @@ def whitened(problem: Problem, root: Array) -> tuple[Problem, Basis]:
     else:
         basis = whitening(design, root)
         l2 = jnp.zeros(basis.live.shape, design.dtype)
-    start = matmul(problem.null.params, basis.backward)
-    zeros = jnp.zeros_like(start)
+    zeros = jnp.zeros((*problem.null.params.shape[:-1], len(basis.live)), design.dtype)
     typical = jnp.where(problem.null.curvature > 0, problem.null.curvature, 1)
-    l2 = jnp.broadcast_to(jnp.where(basis.live, l2, typical), start.shape)
+    l2 = jnp.broadcast_to(jnp.where(basis.live, l2, typical), zeros.shape)
     penalty = Separable(zeros, l2, zeros - jnp.inf, zeros + jnp.inf, penalty.valid, frozenset({"l2"}))
-    design = design.replace(basis=basis.forward, sizes=_norms(basis.forward))
-    return problem.replace(design=design, penalty=penalty, null=problem.null._replace(params=start)), basis
+    return _in_basis(problem, basis, penalty)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxrisk.parts.control import update_if
+from jaxrisk.parts.control import choose, update_if
 from jaxrisk.parts.matrices import (
     add_diagonal,
     damped_solver,
@@ -22,11 +22,10 @@ from jaxrisk.problems import certificate
 from jaxrisk.problems.linear import HESSIAN_ROUNDING, Point, Problem
 from jaxrisk.problems.whitening import shows_full_rank
 from jaxrisk.solvers.active_set import minimize_quadratic
+from jaxrisk.solvers.line_search import first_order
 
 # A damped model promises at most this many times what there is to gain.
 _BOLDEST = 100
-# Parameters larger than this round a step by more than a proof forgives.
-_COARSE_REACH = 64
 
 
 class Model(NamedTuple):
@@ -75,13 +74,17 @@ def build_model(problem: Problem, point: Point, dtype: Any, *, damped: bool, ful
     return Model(point.params, half * scale[None], error, full_rank)
 
 
+def _newton_step(problem: Problem, half: Array, gradient: Array) -> Array:
+    rows = gradient.reshape(-1) if gradient.size == len(half) else gradient
+    step = -matmul(matmul(half, rows.T).T, half).reshape(gradient.shape)
+    return step - step.mean(axis=0, keepdims=True) if problem.loss.shift_invariant else step
+
+
 def newton_goal(problem: Problem, model: Model, matrix: Array, point: Point) -> Array:
     """The minimizer of the model at `point`, with `matrix` in place of its own."""
     if problem.penalty.kinked:
         return minimize_quadratic(matrix, model.error, problem.penalty, point.params, point.gradient)
-    gradient = point.gradient.reshape(-1) if point.gradient.size == len(matrix) else point.gradient
-    step = matmul(matmul(matrix, gradient.T).T, matrix).reshape(point.params.shape)
-    return point.params - (step - step.mean(axis=0, keepdims=True) if problem.loss.shift_invariant else step)
+    return point.params + _newton_step(problem, matrix, point.gradient)
 
 
 def secant_update(half: Array, old: Point, new: Point, length: Array) -> Array:
@@ -94,30 +97,55 @@ def secant_update(half: Array, old: Point, new: Point, length: Array) -> Array:
     return half - jnp.where(usable, matmul(half, turn), 0)[:, None] * jnp.where(usable, step, 0)[None]
 
 
-def _unrounded(problem: Problem, model: Model, point: Point, goal: Array) -> Array:
-    """The step to `goal` under `L1` or `Box`, with the digits that large parameters have no room for."""
-    hessian, step = model.matrix, goal - point.params
+def _mend(problem: Problem, model: Model, goal: Array, gradient: Array) -> Array:
+    """The Newton step from `goal` for this `gradient`, with every kink held."""
+    hessian, penalty = model.matrix, problem.penalty
+    if not penalty.kinked:
+        return _newton_step(problem, hessian, gradient)
 
-    def mend(parts: list) -> Array:
+    def solve(parts: list) -> Array:
         residual, moving = parts
         matrix = jnp.where(moving[:, None] & moving[None], hessian, jnp.diag(jnp.diagonal(hessian)))
-        return damped_solver(matrix, model.error)(jnp.where(moving, residual, 0))
+        return -damped_solver(matrix, model.error)(jnp.where(moving, residual, 0))
 
-    def mended(step: Array) -> Array:
-        gradient = point.gradient + matmul(step.reshape(-1, len(hessian)), hessian).reshape(step.shape)
-        parts = problem.penalty.least_subgradient(goal, gradient), ~problem.penalty.at_kink(goal)
-        return step - lax.map(mend, [a.reshape(-1, len(hessian)) for a in parts]).reshape(step.shape)
+    parts = penalty.least_subgradient(goal, gradient), ~penalty.at_kink(goal)
+    return lax.map(solve, [a.reshape(-1, len(hessian)) for a in parts]).reshape(goal.shape)
 
-    return update_if(problem.reach(goal) > _COARSE_REACH, mended, step)
+
+def _balanced(problem: Problem, point: Point, model: Model, goal: Array) -> tuple:
+    """The step to `goal`, its dual point and their gap.
+
+    Rounding, of the goal and of the Hessian, can leave more imbalance than a gap forgives. The step is then
+    mended once, by what the rows show of it.
+    """
+
+    def attempt(step: Array) -> tuple:
+        dual = certificate.correction(problem, point, model.anchor, step, False)
+        gradient = point.gradient + dual.pull
+        return (
+            step,
+            dual,
+            certificate.dual_gap(problem, point, dual.divergence, gradient, corrected=not problem.attains),
+        )
+
+    def mended(first: tuple) -> tuple:
+        step, dual, _ = first
+        gradient = point.gradient + dual.pull + 2 * problem.penalty.l2 * step
+        second = attempt(step + _mend(problem, model, goal, gradient))
+        return choose(second[2] < first[2], second, first)
+
+    _, dual, gap = first = attempt(goal - point.params)
+    if problem.attains:
+        return first
+    expected = (
+        dual.divergence - first_order(problem, point, goal) + certificate.rounding_floor(problem, point)
+    )
+    return update_if(gap > 4 * expected, mended, first)
 
 
 def damped_proof(problem: Problem, point: Point, model: Model, goal: Array) -> tuple:
     """The gap from a damped model's `goal`, whether it shows existence, and `Correction.settled`."""
-    mend = problem.penalty.kinked and not problem.attains
-    step = _unrounded(problem, model, point, goal) if mend else goal - point.params
-    dual = certificate.correction(problem, point, model.anchor, step, False)
-    gradient, exists = point.gradient + dual.pull, jnp.array(False)
-    gap = certificate.dual_gap(problem, point, dual.divergence, gradient, corrected=not problem.attains)
+    (step, dual, gap), exists = _balanced(problem, point, model, goal), jnp.array(False)
     if not problem.penalty.kinked:
         exists = dual.inside & (model.error <= certificate.TRUSTED)
         exact = certificate.inexactly(dual.divergence + problem.penalty.smooth(step), model.error)

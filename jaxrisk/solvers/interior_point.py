@@ -41,10 +41,8 @@ class _State(NamedTuple):
     progress: Progress
     iterate: Iterate
     idle: Array
-    floor: Array
-    """The rounding floor at the best iterate."""
     rounding: Array
-    """Of its objective; 0 for the start."""
+    """Of the best objective; 0 for the start."""
     peak: Array
     """The greatest reach of the parameters since the excesses were computed."""
     bold: Any
@@ -103,13 +101,16 @@ def _judged(problem: Problem, limits: Limits, first: Point, terms: Terms, state:
     idle = jnp.where(
         spent & ~((progress.gap < old.gap / 2) | (gained > 4 * point.rounding)), state.idle + 1, 0
     )
-    floor = certificate.rounding_floor(_lenient(problem), point, corrected=problem.penalty.kinked)
-    floor = jnp.where(point.objective <= progress.objective, floor, state.floor)
+    # An iterate that has strayed far has a high floor, which says nothing about the best one.
+    best, lenient = (
+        problem.point(progress.params, progress.risk, point.steepness, point.gradient),
+        _lenient(problem),
+    )
+    floor = certificate.rounding_floor(lenient, best, corrected=problem.penalty.kinked)
     stagnant = (idle > 0) & (progress.gap <= 4 * floor)
-    best = point._replace(objective=progress.objective)
-    progress = progress.ending(driver.is_close(_lenient(problem), best, progress.gap, limits, stagnant), Status.OK)
+    progress = progress.ending(driver.is_close(lenient, best, progress.gap, limits, stagnant), Status.OK)
     rounding = jnp.where(better, point.rounding, state.rounding)
-    return state._replace(progress=progress, idle=idle, floor=floor, rounding=rounding)
+    return state._replace(progress=progress, idle=idle, rounding=rounding)
 
 
 def interior_point(problem: Problem, progress: Progress, limits: Limits) -> Progress:
@@ -139,6 +140,5 @@ def interior_point(problem: Problem, progress: Progress, limits: Limits) -> Prog
 
     sharp, zero = not cast(PiecewiseLoss, problem.loss).softness, jnp.zeros_like(first.risk)
     bold = jnp.array(True) if sharp and design.count >= _FEWEST_BOLD_ROWS else None
-    floor = certificate.rounding_floor(problem, first)
-    state = _State(progress, origin, jnp.zeros((), int), floor, zero, zero, bold)
+    state = _State(progress, origin, jnp.zeros((), int), zero, zero, bold)
     return driver.drive(step, state, limits).progress

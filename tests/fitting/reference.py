@@ -278,6 +278,11 @@ def minimizer(case, start=None):
     solve = _sharp_minimizer if case.name in SHARP else _smooth_minimizer
     with np.errstate(all="ignore"):
         params = solve(case, z, padded(l1 / scale, 0), padded(l2 / scale**2, 0), bounds, start)
+    if case.name == "softmax":
+        # A drift of all classes together would cost the objective its last digits.
+        params -= params.mean(axis=0) * padded((l1 + l2 == 0) & np.isinf(lower) & np.isinf(upper), True).all(
+            axis=0
+        )
     coef = np.clip(params[..., :-1] / scale, lower, upper)
     return coef, (params[..., -1] - coef.astype(np.longdouble) @ center) * case.intercept
 

@@ -10,6 +10,9 @@ from tests.fitting.test_battery import PAIRS, by_cost
 SEEDS = {
     "a slope near its bound in float32": 1344,
     "separation of light rows": 2539,
+    "an absent class beside nearly equal columns": 2563,
+    "a heavy-tailed column under a weak L1 in float32": 4586,
+    "columns equal to ten digits in an open box": 7837,
     "separation within a box": 3287,
     "rows that alone tell two columns apart": 2404,
     "an early stride along light rows": 5410,

@@ -19,7 +19,7 @@ from jaxrisk.passes.subset import FEWEST_THINNED
 from jaxrisk.problems import separation
 from jaxrisk.problems.building import Data, build
 from jaxrisk.problems.linear import Problem
-from jaxrisk.problems.whitening import whitened, whitening
+from jaxrisk.problems.whitening import can_whiten, whitened, whitening
 from jaxrisk.solvers import newton
 from jaxrisk.solvers.driver import MISLED, UNSURE, Limits, Progress
 from jaxrisk.solvers.interior_point import interior_point
@@ -59,7 +59,7 @@ def _survey(data: Data, fit: Fit) -> tuple[tuple, Array, Fit]:
         data, exact=True, order=0 if is_piecewise(data.loss) or data.loss.quadratic else plan.order
     )
     design = problem.design
-    # Under L1 or Box there is no whitening, so only the rank or a direction can need the root.
+    # Under L1 or Box there is little to whiten, so only the rank or a direction can need the root.
     needed = plan.ranked or not (plan.kinked and problem.attains)
     root = roots.gram_root(design) if needed else jnp.zeros((0, plan.width), design.dtype)
     rank = whitening(design, root).live.sum(dtype=jnp.int32) if plan.ranked else None
@@ -75,8 +75,7 @@ def _solve_carefully(
     limits = limits._replace(chunk=chunk)
     progress, may_separate = to_progress(problem, fit), problem.may_separate
     penalty = problem.penalty
-    # Without columns there is nothing to whiten, and a quantile stays exactly one of the labels.
-    if not problem.penalty.kinked and len(problem.design.scale):
+    if can_whiten(problem, root):
         problem, basis = whitened(problem, root)
         progress = progress._replace(params=matmul(progress.params, basis.backward))
     if is_piecewise(problem.loss):
