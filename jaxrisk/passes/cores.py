@@ -11,15 +11,13 @@ import numpy as np
 
 from jaxrisk.parts.precision import is_bare
 from jaxrisk.passes.storage.shared import Shared
-from jaxrisk.passes.tiles import Portion
-
-# A core is given at least this many entries, which take ten times as long as handing them over.
-_FEWEST_ENTRIES = 1 << 21
+from jaxrisk.passes.tiles import Portion, tile_bytes
 
 
 def core_count(x: Any) -> int:
     """Among how many cores to divide a pass over the matrix `x`."""
-    most = x.shape[0] * x.shape[1] // _FEWEST_ENTRIES
+    # A core gets at least 2 million entries, which take ten times as long as handing them over.
+    most = 2 * x.shape[0] * x.shape[1] // tile_bytes()
     if most < 2 or not is_bare() or jax.default_backend() != "cpu":
         return 1
     if not (isinstance(x, Shared) or (isinstance(x, jax.Array) and len(x.devices()) == 1)):

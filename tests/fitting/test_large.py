@@ -6,6 +6,7 @@ import pytest
 from sklearn import linear_model
 
 import jaxrisk as jxr
+from jaxrisk.passes import tiles
 from tests.fitting import reference
 from tests.fitting.reference import Case, check, check_direction, check_gap, fit, objective
 from tests.fitting.samples import labelled, plain
@@ -51,6 +52,33 @@ def test_many_rows(name, kinds, trait):
     assert result.rank == COLUMNS + 1 - 2 * (trait == "duplicates")
     check_gap(case, fit(case, max_steps=2), reference.objective_of(case, result))
     np.testing.assert_array_equal(case.x, before)
+
+
+@pytest.mark.parametrize("name", ["logistic", "squared"])
+def test_cores_share_the_rows(name, monkeypatch):
+    """Small tiles make these rows large data. A strong signal leaves few rows with any curvature."""
+    monkeypatch.setattr(tiles, "_CPU_TILE_BYTES", 1 << 18)
+    monkeypatch.setattr(tiles, "_CPU_STREAMING_BYTES", 1 << 17)
+    for trait in ("plain", "rare", "tails", "sorted", "strong"):
+        case = tall(name, trait).replace(kinds="l2", l2=1e-9)
+        if trait == "strong":
+            case = case.replace(y=1.0 * (case.x[:, 6] + case.x[:, 7] + 0.002 * np.cos(np.arange(ROWS)) > 0))
+        result = fit(case)
+        check_without_program(case, result)
+        check_gap(case, fit(case, max_steps=1), reference.objective_of(case, result))
+    case.x[-1, -1] = np.nan
+    with pytest.raises(ValueError, match=f"{ROWS - 1}"):
+        fit(case)
+
+
+@pytest.mark.parametrize("name", ["logistic", "squared"])
+def test_a_penalty_settles_more_columns_than_rows(name):
+    case = plain(name, rows=8, columns=30).replace(kinds="l2", l2=0.01)
+    for weights in (np.ones(8), np.arange(8.0) % 4):
+        case = case.replace(weights=weights)
+        result = fit(case)
+        check(case, result)
+        assert result.rank == np.count_nonzero(weights)
 
 
 @pytest.mark.slow

@@ -40,6 +40,30 @@ def test_a_declared_loss_can_be_separated():
         assert jxr.fit_linear(Exponential(), x, signs).status == jxr.Status.NOT_ATTAINED
 
 
+class Sharper(jxr.losses.Logistic):
+    """Its curvature changes 20 times as fast as its parent's."""
+
+    curvature = 100.0
+
+    def value(self, action, label):
+        return super().value(20 * action, label)
+
+    def slopes(self, label, like):
+        return -20 * label, 20 * (1 - label)
+
+    def conjugate(self, slope, label):
+        return super().conjugate(slope / 20, label)
+
+
+def test_a_new_value_does_not_inherit_the_old_curvature():
+    case = plain("logistic").replace(weights=None)
+    best = reference.minimum(case)
+    for steps in range(12):
+        result = jxr.fit_linear(Sharper(), case.x, case.y, tol=0.0, max_steps=steps)
+        assert result.objective - best <= result.gap + 1e-15
+    assert result.gap <= 1e-10
+
+
 def squared(action, label):
     return (action - label) ** 2
 
