@@ -1,6 +1,7 @@
 """Branches that stay branches under `vmap`, and that a bare call compiles only when it takes them."""
 
 import contextlib
+import contextvars
 import functools
 import gc
 from collections.abc import Callable, Iterator
@@ -18,11 +19,23 @@ T = TypeVar("T")
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 
-# XLA's options for a bare call, which are not allowed inside another program.
-# JAX 0.10's older CPU code generator compiles a solver in half the time, and loses a tenth on small data.
-_OLDER = (("xla_cpu_use_fusion_emitters", False),) if jax.__version_info__ < (0, 11) else ()
-# XLA would share out each small kernel, which moves a tile between caches. Wide vectors gain another fifth.
-_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"), ("xla_cpu_prefer_vector_width", 512))
+# XLA's options for a solver's bare call on a CPU. They are not allowed inside another program.
+# Wide vectors gain up to a fifth.
+_WIDE = (("xla_cpu_prefer_vector_width", 512),)
+# XLA would share out each small kernel, which moves a tile between caches.
+_ONE_CORE = (*_WIDE, ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"))
+# JAX 0.10 still has an older code generator, which takes half the time.
+_HASTY = (*_WIDE, ("xla_cpu_use_fusion_emitters", False)) if jax.__version_info__ < (0, 11) else _WIDE
+_OPTIONS = contextvars.ContextVar[tuple]("options", default=_WIDE)
+
+
+def hastily(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, compiling sooner. Kernels with much to do for each row run slower."""
+    token = _OPTIONS.set(_HASTY)
+    try:
+        return function(*arguments)
+    finally:
+        _OPTIONS.reset(token)
 
 
 @contextlib.contextmanager
@@ -71,7 +84,7 @@ def compiled(function: Callable[..., T], size: str = "stage", *, one_core: bool 
     Unlike `eqx.filter_jit`, it forgets programs that have long gone unused, and it adds few microseconds.
     A program for `one_core` is meant to run beside copies of itself.
     """
-    programs, options = _PROGRAMS[size], _ONE_CORE if one_core else () if size == "light" else _OLDER
+    programs = _PROGRAMS[size]
 
     @functools.wraps(function)
     def call(*arguments: Any) -> T:
@@ -81,8 +94,8 @@ def compiled(function: Callable[..., T], size: str = "stage", *, one_core: bool 
             (type(leaf), leaf) if array is None else (array.shape, array.dtype)
             for leaf, array in zip(leaves, arrays, strict=True)
         )
-        allowed = options if options and is_bare() else ()
-        return programs(function, structure, signature, jax.enable_x64.value, allowed)(arrays)
+        options = () if size == "light" or not is_bare() else _ONE_CORE if one_core else _OPTIONS.get()
+        return programs(function, structure, signature, jax.enable_x64.value, options)(arrays)
 
     return call
 

@@ -13,11 +13,15 @@ from jaxrisk.parts.precision import is_bare
 from jaxrisk.passes.storage.shared import Shared
 from jaxrisk.passes.tiles import Portion, tile_bytes
 
+# A row's loss takes as long as this many of its entries.
+_LOSS_ENTRIES = 30
+# A core gets a million entries or more, which take five times as long as handing them over.
+_ENTRIES_PER_TILE_BYTE = 0.25
+
 
 def core_count(x: Any) -> int:
     """Among how many cores to divide a pass over the matrix `x`."""
-    # A core gets at least 2 million entries, which take ten times as long as handing them over.
-    most = 2 * x.shape[0] * x.shape[1] // tile_bytes()
+    most = int(x.shape[0] * (x.shape[1] + _LOSS_ENTRIES) / (_ENTRIES_PER_TILE_BYTE * tile_bytes()))
     if most < 2 or not is_bare() or jax.default_backend() != "cpu":
         return 1
     if not (isinstance(x, Shared) or (isinstance(x, jax.Array) and len(x.devices()) == 1)):

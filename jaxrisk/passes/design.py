@@ -81,6 +81,11 @@ class Batch(NamedTuple):
         return jnp.stack([self._replace(z=power).pull(weights) for power in powers])
 
 
+def is_small(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Whether the Z of an x with this `shape` is small enough to keep."""
+    return shape[0] * (shape[1] + 1) * dtype.itemsize <= _KEPT_TILES * tile_bytes()
+
+
 def _part(values: Any, rows: Array | Tile | None) -> Any:
     if isinstance(values, Stored) and rows is None:
         return take_rows(values, Tile(0, values.shape[0], None))
@@ -151,7 +156,7 @@ class Design:
     @property
     def small(self) -> bool:
         """Whether Z is small enough to keep."""
-        return self.count * (len(self.scale) + 1) * self.dtype.itemsize <= _KEPT_TILES * tile_bytes()
+        return is_small((self.count, len(self.scale)), self.dtype)
 
     def replace(self, **fields: Any) -> "Design":
         """A design that differs in these `fields`."""

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrisk.parts.matrices import add_diagonal, diagonal, equilibrated, inverse_factor
-from jaxrisk.parts.precision import matmul
-from jaxrisk.passes.design import GOLDEN, Batch, Design, Subset
+from jaxrisk.parts.precision import float_dtype, matmul
+from jaxrisk.passes.design import GOLDEN, Batch, Design, Subset, is_small
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards
@@ -22,22 +22,23 @@ _THINNING = 16
 _HELD_NUMBERS = 1 << 24
 # Rows that fit in the cache are not thinned unless a Hessian takes more multiplications than this.
 _CHEAP_HESSIAN = 1e8
+# What its curvature costs for each row, in the same units.
+_PER_ROW = 1500
 # A pilot with no entry beyond this many standard deviations shows no need to look for rare rows.
 _ORDINARY = 12.0
 # The leverage that a row gets for a direction of which the pilot has seen nothing.
 _UNSEEN = 16 * PILOT_ROWS
 _PROBES = 8
 
-FEWEST_THINNED = 3 * _FEWEST_ROWS
-"""A sample of fewer rows never has a subset."""
 
-
-def subset_size(design: Design, order: int, fits: int = 1) -> int:
-    """How many rows should stand for all in `fits` Hessians of this `order`; 0 if they should read all."""
-    part = min(design.count // _THINNING, _HELD_NUMBERS // design.width)
-    size = max(_FEWEST_ROWS, _ROWS_PER_PARAMETER * order, part)
-    cheap = design.small and design.count * order**2 * fits <= _CHEAP_HESSIAN
-    return 0 if cheap or not order or 3 * size > design.count else size
+def subset_size(x: Any, order: int, fits: int = 1) -> int:
+    """How many rows of `x` stand for all in `fits` Hessians of this `order`; 0 if those read all."""
+    count, columns = x.shape
+    size = max(
+        _FEWEST_ROWS, _ROWS_PER_PARAMETER * order, min(count // _THINNING, _HELD_NUMBERS // (columns + 1))
+    )
+    cheap = is_small(x.shape, float_dtype(x)) and count * (order**2 * fits + _PER_ROW) <= _CHEAP_HESSIAN
+    return 0 if cheap or not order or 3 * size > count else size
 
 
 class Outlook(NamedTuple):

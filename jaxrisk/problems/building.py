@@ -153,13 +153,13 @@ def build(
     constant. The design gets a subset if that pays for `fits` Hessians of this `order`, and may `keep` Z.
     """
     problem, valid, losses = build_whole(data, exact=exact, keep=keep)
-    return with_subset(problem, losses, order, fits), valid
+    return with_subset(problem, losses, subset.subset_size(data.x, order, fits)), valid
 
 
-def with_subset(problem: Problem, losses: Array, order: int, fits: int = 1, leverage: Any = None) -> Problem:
-    """The problem with a subset, if that pays. The rows' `leverage` is found unless it is given."""
+def with_subset(problem: Problem, losses: Array, size: int, leverage: Any = None) -> Problem:
+    """The problem with a subset of this `size`, if any. The rows' `leverage` is found unless it is given."""
     design = problem.design
-    if not (size := subset.subset_size(design, order, fits)):
+    if not size:
         return problem
     if leverage is None:
         seen, even = subset.outlook(design), jnp.zeros(design.count, jnp.float32)

@@ -21,7 +21,7 @@ from jaxrisk.solvers.newton_state import FAST, Run, State
 from jaxrisk.solvers.newton_verdict import concluded, is_broken
 
 # Multiplications of a Hessian that take as long as a pass spends on one entry of x, and on one loss.
-_PER_ENTRY = 50
+_PER_ENTRY = 30
 _PER_LOSS = 500
 _SHARED_AGE = 2
 _WARM_TURNS = 10

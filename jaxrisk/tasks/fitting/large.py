@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrisk.parts.control import compiled
+from jaxrisk.parts.precision import float_dtype
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.progress import show
 from jaxrisk.passes import subset
 from jaxrisk.passes.cores import core_count, sum_on_cores
+from jaxrisk.passes.design import is_small
 from jaxrisk.passes.tiles import Portion
 from jaxrisk.problems.building import Data, with_subset
 from jaxrisk.problems.linear import Problem
@@ -38,18 +40,21 @@ def _leverages(problem: Problem, seen: subset.Outlook) -> Array:
 
 @compiled
 def _begin(data: Data, init: Linear | Fit | None, limits: Limits, history: int | None) -> tuple:
-    problem, progress, losses = quick.begun(data, init, limits, history)
+    problem, progress, losses = quick.begun(data, init, limits, history, keep=False)
     design = problem.design
-    thins = subset.subset_size(design, quick.subset_order(Plan(data), init))
     # Returning x from a compiled function would copy it.
     arrays = design.replace(x=None), problem.penalty, problem.null
-    return arrays, progress, (losses, subset.outlook(design)) if thins else (None, None)
+    return (
+        arrays,
+        progress,
+        (losses, subset.outlook(design)) if quick.subset_rows(data, init) else (None, None),
+    )
 
 
 @compiled
 def _thin(data: Data, problem: Problem, init: Any, limits: Limits, progress: Progress, rows: tuple) -> tuple:
     losses, leverage = rows
-    problem = problem if losses is None else with_subset(problem, losses, problem.order, 1, leverage)
+    problem = with_subset(problem, losses, quick.subset_rows(data, init), leverage)
     run = quick.newton_run(Plan(data), problem, init, quick.newton_limits(problem, init, limits))
     state = newton.begin(run, progress)
     return run.thin and run.thin.design, run.limits, state, state.trial
@@ -70,22 +75,28 @@ def _end(data: Data, problem: Problem, progress: Progress, limits: Limits, momen
     return quick.ended(Plan(data), problem, progress)
 
 
+def _suits(data: Data, init: Linear | Fit | None) -> bool:
+    """Whether the work is mostly passes over rows that are not worth keeping."""
+    plan, large = Plan(data), not is_small(data.x.shape, float_dtype(data.x))
+    if plan.method is Method.MOMENTS:
+        return large and plan.width <= _WIDEST_MOMENTS
+    return plan.method is Method.NEWTON and (large or quick.subset_rows(data, init) > 0)
+
+
 def quick_fit(
     data: Data, init: Linear | Fit | None, limits: Limits, history: int | None
 ) -> tuple[Fit, Array]:
     """The quick stage from a start, or from a fit that has begun. The flag says whether it is pending."""
-    cores = core_count(data.x)
-    plan = Plan(data) if cores > 1 else None
-    summary = plan and plan.method is Method.MOMENTS and plan.width <= _WIDEST_MOMENTS
-    if not (summary or (plan and plan.method is Method.NEWTON)):
+    if (cores := core_count(data.x)) == 1 or not _suits(data, init):
         return quick.quick_whole(data, init, limits, history)
+    plan = Plan(data)
     (design, penalty, null), progress, (losses, seen) = _begin(data, init, limits, history)
     problem = Problem(data.loss, design.replace(x=data.x), penalty, null)
 
     def read(function: Callable, *others: Any) -> Any:
         return sum_on_cores(functools.partial(_read_portion, function, problem, others), cores)
 
-    if summary:
+    if plan.method is Method.MOMENTS:
         return _end(data, problem, progress, limits, read(moment_sums))
     unusual = seen is not None and np.asarray(seen.unusual)
     leverage = read(_leverages, seen) if unusual else np.zeros(data.x.shape[0], np.float32)

@@ -12,6 +12,7 @@ from jaxrisk.parts.losses.base import PiecewiseLoss
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
+from jaxrisk.passes.subset import subset_size
 from jaxrisk.problems.building import Data, build_whole, with_subset
 from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.moments import Moments, summarized
@@ -145,22 +146,25 @@ def length(data: Data, start: Any, limits: Limits, *_: Any) -> Length:
     return Length(limits.max_steps, Plan(data).step_seconds())
 
 
-def subset_order(plan: Plan, init: Linear | Fit | None) -> int:
-    """The order of the Hessians that a subset should serve; 0 if a subset has misled the `Fit` so far."""
+def subset_rows(data: Data, init: Linear | Fit | None) -> int:
+    """The size of this stage's subset; 0 if it needs none, or if one has misled the `Fit` so far."""
+    plan = Plan(data)
     if plan.method is Method.QUASI_NEWTON and not plan.sparse:
-        return max(plan.outputs, min(plan.width, 1024))
-    return plan.order if plan.method is Method.NEWTON and not isinstance(init, Fit) else 0
+        return subset_size(data.x, max(plan.outputs, min(plan.width, 1024)))
+    return (
+        subset_size(data.x, plan.order) if plan.method is Method.NEWTON and not isinstance(init, Fit) else 0
+    )
 
 
 def begun(
-    data: Data, init: Linear | Fit | None, limits: Limits, history: int | None
+    data: Data, init: Linear | Fit | None, limits: Limits, history: int | None, *, keep: bool = True
 ) -> tuple[Problem, Progress, Array]:
     """The problem without a subset, the start, and each row's loss under the null model."""
     plan = Plan(data)
     # A gap that forgives rounding must know each column's size, even if the pilot saw only one value.
     exact = False if plan.smooth and plan.method is not Method.QUASI_NEWTON else None
     problem, valid, losses = build_whole(
-        data, exact=exact, keep=plan.method not in (Method.MOMENTS, Method.CAREFUL)
+        data, exact=exact, keep=keep and plan.method not in (Method.MOMENTS, Method.CAREFUL)
     )
     progress = to_progress(problem, init) if isinstance(init, Fit) else start(problem, init, limits, history)
     status = jnp.where(valid, progress.status, Status.INVALID).astype(jnp.int32)
@@ -187,7 +191,7 @@ def quick_whole(
     """The stage as one program: the fit, and whether it `is_pending`."""
     plan, limits = Plan(data), limits._replace(chunk=chunk)
     problem, progress, losses = begun(data, init, limits, history)
-    problem = with_subset(problem, losses, subset_order(plan, init))
+    problem = with_subset(problem, losses, subset_rows(data, init))
     return ended(plan, problem, _solve_quickly(plan, problem, progress, limits, init))
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrisk.parts.chunks import Chunk, Length, resumable
-from jaxrisk.parts.control import choose, compiled, compiled_light, repeat, update_if
+from jaxrisk.parts.control import choose, compiled, compiled_light, hastily, repeat, update_if
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
 from jaxrisk.passes import root as roots
-from jaxrisk.passes.subset import FEWEST_THINNED
+from jaxrisk.passes.subset import subset_size
 from jaxrisk.problems import separation
 from jaxrisk.problems.building import Data, build
 from jaxrisk.problems.linear import Problem
@@ -167,6 +167,13 @@ def default_fit(
     A bare call that need not be `ranked` runs no stage for the sake of the rank alone.
     """
     plan = Plan(data)
+    arguments = plan, data, init, limits, history, ranked
+    return hastily(_staged, *arguments) if plan.outputs == 1 and not plan.sparse else _staged(*arguments)
+
+
+def _staged(
+    plan: Plan, data: Data, init: Linear | None, limits: Limits, history: int | None, ranked: bool
+) -> Fit:
     fit, pending = quick_fit(data, init, limits, history)
     if not ranked and np.asarray(pending) and np.asarray(fit.status) >= 0:
         return fit.replace(rank=None)
@@ -176,7 +183,7 @@ def default_fit(
             for size in plan.working_sets[1:] + [None] * (not plan.square):
                 fit = update_if(fit.status == UNSURE, functools.partial(without_matrix, size), fit)
             return update_if(is_pending(fit), careful, fit) if plan.square else fit
-        if plan.method is Method.NEWTON and plan.count >= FEWEST_THINNED:
+        if plan.method is Method.NEWTON and subset_size(data.x, plan.order):
             fit = update_if(fit.status == MISLED, lambda fit: quick_fit(data, fit, limits, history)[0], fit)
             return update_if(is_pending(fit), careful, fit)
         return careful(fit)
