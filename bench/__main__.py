@@ -10,13 +10,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from bench import report
-from bench.contenders import CONTENDERS, OURS, library
+from bench.contenders import CONTENDERS, NEWEST, OURS, is_ours, library
 from bench.race import Race
 from bench.worker import Worker, WorkerError
-from bench.workloads import WORKLOADS, load
+from bench.workloads import HEADLINE, WORKLOADS, load
 
 # Modules that bring their own baseline, and whose `run()` returns finished rows.
-TABLES = ("steps", "risks", "transforms", "models", "guarantees", "ecosystem", "population", "scale")
+TABLES = ("first", "steps", "risks", "transforms", "models", "guarantees", "ecosystem", "population", "scale")
 GROUPS = {name: workload.group for name, workload in WORKLOADS.items()} | {name: name for name in TABLES}
 LIBRARIES = sorted({library(name) for name in CONTENDERS})
 
@@ -30,7 +30,7 @@ def _interpreter(text):
 
 
 def _options():
-    known = list(dict.fromkeys([*GROUPS.values(), *GROUPS]))
+    known = list(dict.fromkeys(["headline", *GROUPS.values(), *GROUPS]))
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"groups or workloads (default: all): {', '.join(known)}")
     parser.add_argument("--json", type=Path, default="out/bench.json", help="default: %(default)s")
@@ -43,7 +43,8 @@ def _options():
         type=_interpreter,
         default=[],
         metavar="LIBRARY=PATH",
-        help="the interpreter of a peer that has its own environment, as intel and rehline do; repeatable",
+        help="the interpreter of a peer that has its own environment, as intel and rehline do, or, for "
+        f"{NEWEST}, of jaxrisk with another JAX; repeatable",
     )
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
@@ -52,7 +53,7 @@ def _options():
 
 
 def _wanted(contender, only):
-    return not only or library(contender) in only or ("peers" in only and contender != OURS)
+    return not only or library(contender) in only or ("peers" in only and not is_ours(contender))
 
 
 def _note(record, text):
@@ -62,7 +63,8 @@ def _note(record, text):
 
 def _run_fit(name, options, record):
     workload = WORKLOADS[name]
-    contenders = [c for c in (OURS, *workload.peers) if _wanted(c, options.only)]
+    ours = (OURS, NEWEST) if NEWEST in dict(options.python) else (OURS,)
+    contenders = [c for c in (*ours, *workload.peers) if _wanted(c, options.only)]
     if not contenders:
         return []
     try:
@@ -79,7 +81,7 @@ def _run_fit(name, options, record):
         if result.outcome == "missing":
             _note(record, f"Skipped {home}: not installed. Install it, or pass --python {home}=PATH")
         if result.error:
-            record["failed"] |= result.contender == OURS
+            record["failed"] |= is_ours(result.contender)
             _note(record, f"{result.contender} failed on {name}: {result.error}")
     record["fits"][name] = {
         "shape": problem.x.shape,
@@ -115,7 +117,7 @@ def main():
     options.json.parent.mkdir(parents=True, exist_ok=True)
     print(report.header(), flush=True)
     for name, group in GROUPS.items():
-        if options.names and not {name, group} & set(options.names):
+        if options.names and not {name, group, name in HEADLINE and "headline"} & set(options.names):
             continue
         for row in (_run_table if name in TABLES else _run_fit)(name, options, record):
             record["rows"].append(row | {"group": group})

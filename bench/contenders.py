@@ -14,6 +14,8 @@ from bench import many
 from bench.problem import QUANTILE
 
 OURS = "jaxrisk"
+NEWEST = "newest"
+"""jaxrisk again, in an environment with another release of JAX."""
 # The tolerance, or else the clock, must be what ends a fit.
 MAX_STEPS = 1_000_000
 # Enough to factor a singular Hessian, and too little to move the objective by a target of 1e-8.
@@ -228,7 +230,7 @@ CONTENDERS = {
     "adelie path": Contender("adelie", many.adelie_path, _ladder(-5, -11)),
     "glum path": Contender("glum", many.glum_path, _ladder(-2, -7)),
     "skglm path": Contender("skglm", many.skglm_path, _ladder(-2, -7), compiles=True),
-    OURS: Contender("jaxrisk", _jaxrisk, compiles=True),
+    **dict.fromkeys((OURS, NEWEST), Contender("jaxrisk", _jaxrisk, compiles=True)),
     "sklearn lbfgs": Contender(SKLEARN, partial(_sklearn, solver="lbfgs")),
     "sklearn newton-cholesky": Contender(SKLEARN, partial(_sklearn, solver="newton-cholesky")),
     "sklearn saga": Contender(SKLEARN, partial(_sklearn, solver="saga", random_state=0)),
@@ -263,6 +265,10 @@ CONTENDERS |= {
     f"{name} standardized": CONTENDERS[name]._replace(fit=partial(_rescued, CONTENDERS[name].fit))
     for name in ("sklearn newton-cholesky", "intel lbfgs", "intel newton-cg", "glum")
 }
+
+
+def is_ours(name):
+    return name in (OURS, NEWEST)
 
 
 def library(name):

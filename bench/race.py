@@ -10,7 +10,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 
-from bench.contenders import CONTENDERS, OURS, library
+from bench.contenders import CONTENDERS, is_ours, library
 from bench.problem import save
 from bench.worker import Worker, WorkerError
 
@@ -34,6 +34,7 @@ class Result:
     objective: float = math.inf
     first_call_ms: float | None = None
     default_ms: float | None = None
+    read_ms: float | None = None
     error: str | None = None
     machine: dict = field(default_factory=dict)
 
@@ -66,8 +67,8 @@ class Race:
 
     def _enter(self, name, folder):
         # Our own time never limits a peer's: the best peer is measured however slow it is.
-        peer_ms = [result.ms for result in self._reached() if result.contender != OURS]
-        limited = peer_ms and name != OURS and not self.apart
+        peer_ms = [result.ms for result in self._reached() if not is_ours(result.contender)]
+        limited = peer_ms and not is_ours(name) and not self.apart
         limit_ms = min(max(PATIENCE * min(peer_ms), SHORTEST_MS), LONGEST_MS) if limited else LONGEST_MS
         result = Result(name, limit_ms)
         try:
@@ -89,7 +90,7 @@ class Race:
         return ms, objective
 
     def _climb(self, worker, result, leads):
-        contender, ours = CONTENDERS[result.contender], result.contender == OURS
+        contender, ours = CONTENDERS[result.contender], is_ours(result.contender)
         # The first call also finds the minimum: ours at its default, and the leading peer at its tightest,
         # so that neither side is judged by its own answer alone.
         first_tol = None if ours else contender.tolerances[-1 if leads else 0]
@@ -102,4 +103,5 @@ class Race:
             ms, result.objective = self._fit(worker, tol, result.limit_ms)
             if self._on_target(result.objective):
                 result.outcome, result.tol, result.ms = "reached", tol, min(ms, worker.ask("repeat", tol))
+                result.read_ms = worker.ask("read") if ours else None
                 return

@@ -2,9 +2,20 @@
 
 from statistics import geometric_mean
 
-from bench.contenders import OURS
+from bench.contenders import NEWEST, OURS, is_ours
 
-HEADINGS = ("work", "ours", "default tol", "first call", "against", "its time", "ratio", "others")
+HEADINGS = (
+    "work",
+    "ours",
+    "default tol",
+    "first call",
+    "reads",
+    "against",
+    "its time",
+    "ratio",
+    "newest JAX",
+    "others",
+)
 
 
 def _number(value):
@@ -30,10 +41,11 @@ def compared(work, ours_ms, against, against_ms, **more):
 def fit_rows(work, results, apart):
     """One row against the best peer or, if `apart`, one against each peer that reached the target."""
     reached = sorted((result for result in results if result.outcome == "reached"), key=lambda r: r.ms)
-    peers = [result for result in reached if result.contender != OURS]
+    peers = [result for result in reached if not is_ours(result.contender)]
     rivals = peers if apart else peers[:1]
     ours = next((result for result in results if result.contender == OURS), None)
-    shown = [*rivals, *(result for result in reached if result is ours)]
+    newest = next((result for result in reached if result.contender == NEWEST), None)
+    shown = [*rivals, *(result for result in reached if is_ours(result.contender))]
     others = [_verdict(r) for r in results if r not in shown and r.outcome != "missing"]
     return [
         {
@@ -41,6 +53,8 @@ def fit_rows(work, results, apart):
             "ours_ms": ours and ours.ms,
             "default_ms": ours and ours.default_ms,
             "first_call_ms": ours and ours.first_call_ms,
+            "reads": ours.ms / ours.read_ms if ours and ours.read_ms else None,
+            "newest_ratio": rival.ms / newest.ms if rival and newest else None,
             "against": rival and rival.contender,
             "against_ms": rival and rival.ms,
             "ratio": rival.ms / ours.ms if rival and ours and ours.ms else None,
@@ -75,8 +89,13 @@ def header(headings=HEADINGS):
 
 
 def line(row):
-    ours = [_number(row.get(key)) for key in ("ours_ms", "default_ms", "first_call_ms")]
-    theirs = [row["against"] or "", _number(row["against_ms"]), _number(row["ratio"])]
+    ours = [_number(row.get(key)) for key in ("ours_ms", "default_ms", "first_call_ms", "reads")]
+    theirs = [
+        row["against"] or "",
+        _number(row["against_ms"]),
+        _number(row["ratio"]),
+        _number(row.get("newest_ratio")),
+    ]
     return _line([row["work"], *ours, *theirs, row.get("others", "")])
 
 

@@ -11,6 +11,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+
 from bench import machine
 from bench.clock import best_ms, timed
 from bench.contenders import CONTENDERS
@@ -74,6 +76,12 @@ class Service:
 
     def repeat(self, tol):
         return best_ms(lambda: self.solve(self.problem, tol))
+
+    def read(self):
+        """One read of x, as a product with a vector, which BLAS shares among the cores."""
+        x = self.problem.x
+        vector = np.ones(x.shape[1], x.dtype)
+        return best_ms(lambda: x @ vector, 0.2)
 
     def table(self, module):
         return import_module(f"bench.{module}").run()

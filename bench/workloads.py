@@ -174,6 +174,21 @@ WORKLOADS = {
     "text": Workload("sparse", lambda: text(500_000, 1_000_000), SPARSE),
 }
 
+HEADLINE = {
+    "spambase": "logistic, spambase",
+    "covtype": "logistic, covtype",
+    "simulated": "logistic, 500,000 × 100",
+    "correlated": "logistic, correlated 50,000 × 1,000",
+    "softmax": "softmax, letter",
+    "poisson": "Poisson, fremtpl2",
+    "hinge": "hinge, credit_default",
+    "pinball": "quantile 0.9, california_housing",
+    "bootstrap": "200 bootstrap fits, credit_default",
+    "ridge": "ridge, 330,000 × 32",
+    "lasso-path-wide": "lasso path, 10,000 × 1,000",
+}
+"""The workloads that the README speaks of, with their titles."""
+
 
 def load(name):
     """The workload's `Problem`; `FileNotFoundError` if its data are missing."""

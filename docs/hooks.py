@@ -7,7 +7,7 @@ import griffe
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ("README.md", "CHANGELOG.md", "docs/*.md", "examples/*.py")
+SOURCES = ("README.md", "CHANGELOG.md", "docs/*.md", "docs/*.svg", "examples/*.py")
 
 
 def on_config(config):
