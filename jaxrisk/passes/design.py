@@ -14,6 +14,7 @@ from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards, sum_shards
+from jaxrisk.passes.storage.shared import Shared
 from jaxrisk.passes.storage.sparse import Centered, Sparse
 from jaxrisk.passes.storage.streamed import Streamed
 from jaxrisk.passes.tiles import Portion, Tile, even_size, map_tiles, sum_tiles, tile_bytes
@@ -178,14 +179,17 @@ class Design:
         fields = {"labels": labels, "offset": offset, "weights": weights, "boost": boost}
         return self.replace(x=z, formed=True, subset=None, kept=None, **fields)
 
-    def batch(self, index: Array | Tile | None, *, padded: bool = True) -> Batch:
+    def batch(self, index: Array | Tile | None, *, padded: bool = True, reused: bool = False) -> Batch:
         """The dense rows at `index`, or all rows, as sparse as they are."""
         take = functools.partial(_part, rows=index)
         labels, offset, weights, kept, values, boost = jax.tree.map(
             take, (self.labels, self.offset, self.weights, self.kept, self.values, self.boost)
         )
         kept = weights > 0 if kept is None else kept
-        z = self.x if self.sparse and index is None else take(self.x)
+        if reused and isinstance(self.x, Shared) and isinstance(index, Tile):
+            z: Any = self.x.copy_tile(index)
+        else:
+            z = self.x if self.sparse and index is None else take(self.x)
         ones = None
         if isinstance(z, Sparse):
             z = z.standardized(self.center, self.scale, self.intercept, kept if kept.ndim else None)
@@ -245,7 +249,7 @@ class Design:
     def _tile(self, tile: Tile, *, dense: bool, padded: bool = True) -> Batch:
         if tile.size == self.count and not (dense and self.sparse):
             return self.batch(None)
-        return self.batch(tile, padded=dense and padded)
+        return self.batch(tile, padded=dense and padded, reused=dense)
 
     def sum(
         self,

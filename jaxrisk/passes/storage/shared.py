@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.passes.storage.base import Stored, take_rows
+from jaxrisk.passes.tiles import Tile
 
 ALIGNMENT = 64
 """`jax.device_put` shares memory that is aligned to this many bytes. A copy costs as much as ten passes."""
@@ -38,6 +39,19 @@ class Shared(Stored):
         outer = (index < edge) | (index >= count - edge)
         place = jnp.where(index < edge, index, index - (count - 2 * edge))
         return jnp.where(outer[:, None], take_rows(jnp.asarray(self.ends), place), rows)
+
+    def copy_tile(self, tile: Tile) -> Array:
+        """As `take_tile`, which XLA turns into three copies if several kernels read the rows."""
+        (count, width), edge = self.shape, len(self.ends) // 2
+        if self.strides != (width, 1) or tile.size * width > len(self.inner):
+            return self.take_tile(tile)
+
+        def inside() -> Array:
+            start = tile.start * width - self.skipped
+            return lax.dynamic_slice(self.inner, (start,), (tile.size * width,)).reshape(tile.size, width)
+
+        interior = (tile.start >= edge) & (tile.start + tile.size <= count - edge)
+        return lax.cond(interior, inside, lambda: self.take_tile(tile))
 
 
 def shared(x: np.ndarray) -> Shared | None:
