@@ -57,6 +57,9 @@ def _program(function: Callable, structure: Any, signature: tuple, _mode: bool, 
         )
         return function(*structure.unflatten(leaves))
 
+    flat.__name__ = function.__name__
+    program, new = jax.jit(flat, compiler_options=dict(options)), True
+
     def call(arrays: list) -> Any:
         nonlocal new
         if not new:
@@ -65,8 +68,6 @@ def _program(function: Callable, structure: Any, signature: tuple, _mode: bool, 
         with _uncollected():
             return program(arrays)
 
-    flat.__name__ = function.__name__
-    program, new = jax.jit(flat, compiler_options=dict(options)), True
     return call
 
 

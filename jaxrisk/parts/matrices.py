@@ -64,7 +64,7 @@ def _eliminated(matrix: Array) -> Array:
 
     LAPACK would take 0.5 s to load and to compile its changes of layout, and would leave threads spinning.
     """
-    order = np.int32(len(matrix))
+    order = len(matrix)
 
     # Right of the diagonal stands what remains to be factored. Left of it grows L⁻¹ D, for matrix = L D Lᵀ.
     # With nothing else in it, the update is made in place, and ten times faster.
@@ -77,7 +77,7 @@ def _eliminated(matrix: Array) -> Array:
         return work, factors, jnp.where(place == number, 2 * row, row)
 
     zeros = jnp.zeros_like(matrix[0])
-    work = lax.fori_loop(np.int32(0), order, eliminate, (matrix, zeros, zeros))[0]
+    work = lax.fori_loop(np.int32(0), np.int32(order), eliminate, (matrix, zeros, zeros))[0]
     pivots = diagonal(work)
     roots = lax.rsqrt(jnp.where(pivots > 0, pivots, jnp.nan))
     return jnp.where(jnp.tri(order, dtype=bool), work * (roots * roots)[None] * roots[:, None], 0)
@@ -143,16 +143,17 @@ _totals.defjvp(lambda axes, arrays, moves: (_totals(axes, *arrays), tuple(a.sum(
 
 
 def totals(*arrays: Array, axis: int | None = None) -> tuple[Array, ...]:
-    """The sum of each array, all of one shape. Short sums take one kernel together, and not three each."""
+    """The sum of each array, all of one shape, where the last two digits do not matter.
+
+    Short sums are added term by term in one kernel. XLA would compile three for each.
+    """
     first = arrays[0]
-    if (
-        not _WHOLE_SUM < (first.size if axis is None else first.shape[axis]) <= _SHORT_SUM
-        or first.size > _SHORT_SUM * 64
-    ):
-        return tuple(array.sum(axis) for array in arrays)
-    return _totals(tuple(range(first.ndim)) if axis is None else (axis,), *arrays)
+    terms = first.size if axis is None else first.shape[axis]
+    if _WHOLE_SUM < terms <= _SHORT_SUM and first.size <= _SHORT_SUM * _WHOLE_SUM:
+        return _totals(tuple(range(first.ndim)) if axis is None else (axis,), *arrays)
+    return tuple(array.sum(axis) for array in arrays)
 
 
 def inner(left: Array, right: Array) -> Array:
     """The sum of the entrywise products."""
-    return totals(left * right)[0]
+    return (left * right).sum()

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrisk.parts.precision import matmul
+from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards, sum_shards
@@ -35,51 +36,6 @@ class Subset(NamedTuple):
     rows: Array
     """On a mesh, each shard counts its own from 0."""
     boost: Array
-
-
-class Batch(NamedTuple):
-    """One tile of a design. Its rows count with `weights × boost`."""
-
-    z: Any
-    """An array if the pass asked for `dense` rows. Otherwise only the methods below may read it."""
-    labels: Any
-    offset: Array | None
-    weights: Array
-    boost: Any
-    values: Any
-    """This tile's part of the design's `values`."""
-    ones: Array | None = None
-    """The intercept's column, if `z` lacks it. A pass is then a third faster."""
-
-    def times(self, params: Array) -> Array:
-        """Z paramsᵀ."""
-        if isinstance(self.z, Centered):
-            return self.z.times(params)
-        coef = params if self.ones is None else params[..., :-1]
-        product = matmul(self.z, coef.T.astype(self.z.dtype)).astype(params.dtype)
-        return product if self.ones is None else product + jnp.multiply.outer(self.ones, params[..., -1])
-
-    def pull(self, values: Array) -> Array:
-        """valuesᵀ Z."""
-        if isinstance(self.z, Centered):
-            return self.z.pull(values)
-        product = matmul(values.T.astype(self.z.dtype), self.z).astype(values.dtype)
-        if self.ones is None:
-            return product
-        last = (values.T * jnp.broadcast_to(self.ones, values.T.shape)).sum(axis=-1, keepdims=True)
-        padded = jnp.pad(product, [(0, 0)] * (product.ndim - 1) + [(0, 1)])
-        return jnp.where(
-            jnp.broadcast_to(jnp.arange(padded.shape[-1]), padded.shape) < product.shape[-1], padded, last
-        )
-
-    def moments(self) -> Array:
-        """Each column's Σ w z and Σ w z², and about its Σ w |z|."""
-        if isinstance(self.z, Centered):
-            return self.z.moments(self.weights)
-        # Under `vmap`, weights that the lanes share would make XLA transpose all their rows.
-        weights = self.weights + 0 * self.z[:, -1]
-        powers = self.z, self.z * self.z, jnp.abs(self.z)
-        return jnp.stack([self._replace(z=power).pull(weights) for power in powers])
 
 
 def is_small(shape: tuple[int, ...], dtype: Any) -> bool:

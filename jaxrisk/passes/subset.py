@@ -8,7 +8,8 @@ from jaxtyping import Array
 
 from jaxrisk.parts.matrices import add_diagonal, diagonal, equilibrated, inverse_factor
 from jaxrisk.parts.precision import float_dtype, matmul
-from jaxrisk.passes.design import GOLDEN, Batch, Design, Subset, is_small
+from jaxrisk.passes.batch import Batch
+from jaxrisk.passes.design import GOLDEN, Design, Subset, is_small
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards
@@ -44,7 +45,7 @@ def subset_size(x: Any, order: int, fits: int = 1) -> int:
 class Outlook(NamedTuple):
     """What the pilot tells about rare rows."""
 
-    unseen: Array | None
+    unseen: Any
     """The columns of which it shows nothing."""
     probes: Array | None
     """Directions along which a row's mean square estimates its leverage. They find what no single column

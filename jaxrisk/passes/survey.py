@@ -5,8 +5,9 @@ from jaxtyping import Array
 
 from jaxrisk.parts.matrices import totals
 from jaxrisk.parts.precision import power_of_two
+from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.blocks import first_kept
-from jaxrisk.passes.design import Batch, Design
+from jaxrisk.passes.design import Design
 from jaxrisk.passes.tiles import tile_bytes
 
 PILOT_ROWS = 256

@@ -14,7 +14,7 @@ from jaxrisk.parts.matrices import damped_solver, epsilon, inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.separable import Separable
 from jaxrisk.parts.special import times
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.problems.linear import Point, Problem, per_row
 from jaxrisk.problems.moments import Moments
 

@@ -12,11 +12,12 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
-from jaxrisk.parts.matrices import add_diagonal, epsilon, inner, totals
+from jaxrisk.parts.matrices import add_diagonal, epsilon, totals
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.separable import Separable
-from jaxrisk.passes.design import Batch, Design
+from jaxrisk.passes.batch import Batch
+from jaxrisk.passes.design import Design
 from jaxrisk.passes.products import weighted_square
 
 MOST_PARAMETERS = 4096
@@ -213,7 +214,7 @@ class Problem(eqx.Module):
     def reach(self, params: Array) -> Array:
         """The size of the terms that add up to an action, to which its rounding error is proportional."""
         terms = params * jnp.broadcast_to(self.design.sizes, params.shape)
-        return jnp.sqrt(inner(terms, terms) / self.outputs) + self.null.offset_size
+        return jnp.sqrt(totals(terms * terms)[0] / self.outputs) + self.null.offset_size
 
     def gradient_noise(self, point: Point, corrected: bool = False) -> Array:
         """How wrong each entry of the gradient may be. It is less once a Newton step `corrected` it."""

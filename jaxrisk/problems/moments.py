@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.precision import matmul
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.products import half_square, mirrored
 from jaxrisk.problems.linear import Point, Problem, per_row
 

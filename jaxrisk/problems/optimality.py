@@ -15,7 +15,7 @@ from jaxrisk.parts.losses.undeclared import Undeclared
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.penalties import other_terms
 from jaxrisk.parts.predictors import Linear
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.problems import implicit
 from jaxrisk.problems.building import Data, build, raw_design, standardized_penalty
 from jaxrisk.problems.inverse import plain_inverse, whitened_inverse

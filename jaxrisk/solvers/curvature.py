@@ -67,8 +67,8 @@ def build_model(problem: Problem, point: Point, dtype: Any, *, damped: bool, ful
         return Model(point.params, hessian, jnp.asarray(floor), full_rank)
     scaled, scale = equilibrated(hessian, floor)
     half = with_least_damping(inverse_factor, scaled) if damped else inverse_factor(scaled.astype(dtype))
-    inflation = (half * half).sum(axis=0).astype(scale.dtype)
-    error = noise * jnp.sqrt(inner(inflation, inflation))
+    inflation = totals(half * half, axis=0)[0].astype(scale.dtype)
+    error = noise * jnp.sqrt(totals(inflation * inflation)[0])
     if restrained:
         error += restraint * inner(inflation, scale * scale)
     return Model(point.params, half * scale[None], error, full_rank)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxrisk.parts.matrices import inner
+from jaxrisk.parts.matrices import totals
 from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point, Problem
 
@@ -32,7 +32,8 @@ def unexplored(params: Array, objective: Any = jnp.inf) -> Point:
 
 def first_order(problem: Problem | Flat, point: Point, params: Array) -> Array:
     """The change in the objective, from `point` to `params`, if its smooth part were linear."""
-    return inner(point.gradient, params - point.params) + problem.penalty.sharp_change(point.params, params)
+    (change,) = totals(point.gradient * (params - point.params))
+    return change + problem.penalty.sharp_change(point.params, params)
 
 
 def is_sufficient(start: Point, point: Point, predicted: Array, hindsight: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxrisk.parts.control import update_if
 from jaxrisk.parts.matrices import inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.status import Status
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.problems import certificate
 from jaxrisk.problems.linear import Point, Problem, per_row
 from jaxrisk.solvers import driver

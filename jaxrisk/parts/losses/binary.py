@@ -9,7 +9,6 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
-from jaxrisk.parts.matrices import totals
 from jaxrisk.parts.special import log1p_unit, sigmoids, x_log_x
 
 BINARY_LABELS = "{0, 1}, {-1, +1} or booleans"
@@ -65,8 +64,7 @@ class Logistic(ConvexLoss):
         return small / jnp.square(1 + small)
 
     def bayes_action(self, labels: Array, weights: Array) -> Array:
-        ones, zeros = totals(weights * labels, weights * (1 - labels))
-        return jnp.log(ones) - jnp.log(zeros)
+        return jnp.log((weights * labels).sum()) - jnp.log((weights * (1 - labels)).sum())
 
 
 class Hinge(PiecewiseLoss):

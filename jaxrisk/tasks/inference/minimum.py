@@ -16,7 +16,7 @@ from jaxrisk.parts.meshes import on_host
 from jaxrisk.parts.precision import einsum, is_bare
 from jaxrisk.parts.predictors import Linear, check_columns, with_columns
 from jaxrisk.parts.status import Status
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.problems.building import Data
 from jaxrisk.problems.inverse import Inverse, plain_inverse, whitened_inverse
 from jaxrisk.problems.linear import MOST_PARAMETERS, Problem

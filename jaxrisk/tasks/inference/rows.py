@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.precision import einsum, matmul
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.problems.optimality import held
 from jaxrisk.tasks.boundary.padding import unpadded
 from jaxrisk.tasks.boundary.sample import Sample

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.predictors import Linear
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.problems.inverse import whitened_inverse
 from jaxrisk.tasks.fitting.request import Options, enter
