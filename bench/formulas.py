@@ -157,7 +157,7 @@ def _at_fit(linear, strength, x, y):
 
 def sandwich(linear, strength, x, y):
     _, design, chances, inverse = _at_fit(linear, strength, x, y)
-    return inverse @ ((design.T * (chances - y) ** 2) @ design) @ inverse / len(x) ** 2
+    return inverse @ ((design.T * (chances - y) ** 2) @ design) @ inverse / len(x) / len(x)
 
 
 def influence(linear, strength, x, y):
