@@ -25,8 +25,8 @@ from jaxrisk.passes.storage.streamed import own_errors
 from jaxrisk.passes.terms import for_training
 from jaxrisk.problems.model import Model
 from jaxrisk.problems.objective import split, with_arrays
-from jaxrisk.solvers.majorization import MM
-from jaxrisk.solvers.optimizer import Optax
+from jaxrisk.solvers.named.majorization import MM
+from jaxrisk.solvers.named.optimizer import Optax
 from jaxrisk.tasks.boundary.faults import raise_for_entry, raise_for_sample
 from jaxrisk.tasks.boundary.padding import padded
 from jaxrisk.tasks.boundary.sample import Sample, check_has_slopes, host_kept, narrowed, read_sample

@@ -11,7 +11,7 @@ from jaxrisk.parts.status import Status
 from jaxrisk.problems.objective import Objective, hoisted
 from jaxrisk.solvers.base import Solver
 from jaxrisk.solvers.driver import Limits
-from jaxrisk.solvers.majorization import MM
+from jaxrisk.solvers.named.majorization import MM
 from jaxrisk.tasks.boundary.report import warn
 from jaxrisk.tasks.fitting.request import read_max_steps
 

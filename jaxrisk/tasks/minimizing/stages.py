@@ -18,11 +18,12 @@ from jaxrisk.problems.implicit import with_derivative
 from jaxrisk.problems.model import Model
 from jaxrisk.problems.sensitivity import minimizer_tangent
 from jaxrisk.problems.stationarity import is_blind
-from jaxrisk.solvers import descent, driver, kinks, marquardt, minibatch
-from jaxrisk.solvers.descent import KINKED, Descent, Method
+from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import RUNNING, UNSURE, Limits, Progress
-from jaxrisk.solvers.long_memory import long_memory, rehearsal_rows, rehearsed
-from jaxrisk.solvers.proposals import proposals
+from jaxrisk.solvers.general import descent, kinks, marquardt, minibatch
+from jaxrisk.solvers.general.descent import KINKED, Descent, Method
+from jaxrisk.solvers.general.long_memory import long_memory, rehearsal_rows, rehearsed
+from jaxrisk.solvers.general.proposals import proposals
 from jaxrisk.tasks.minimizing.request import Job, Reached
 
 # A step is taken to last this long for each row and parameter. An objective hides its rows, hence the least.

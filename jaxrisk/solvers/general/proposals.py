@@ -9,7 +9,7 @@ from jaxrisk.parts.control import choose
 from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
 from jaxrisk.solvers.base import Solver, is_no_rise
-from jaxrisk.solvers.descent import Method, Move
+from jaxrisk.solvers.general.descent import Method, Move
 from jaxrisk.solvers.wolfe import finite_part
 
 # Steps in a row without a move that mark the end for an optimizer, which may rest while it accumulates.

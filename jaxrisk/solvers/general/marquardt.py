@@ -23,7 +23,7 @@ from jaxrisk.problems.linear import Point
 from jaxrisk.problems.model import Model
 from jaxrisk.problems.stationarity import SOFT, Newton
 from jaxrisk.solvers import wolfe
-from jaxrisk.solvers.descent import Method, Move
+from jaxrisk.solvers.general.descent import Method, Move
 
 MOST_FITTED = 64
 """The most parameters for which this is the default method."""

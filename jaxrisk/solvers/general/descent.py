@@ -18,8 +18,9 @@ from jaxrisk.problems import stationarity
 from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.stationarity import Newton, Origin
-from jaxrisk.solvers import driver, kinks
+from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import RUNNING, UNSURE, Best, Limits, Progress
+from jaxrisk.solvers.general import kinks
 from jaxrisk.solvers.line_search import unexplored
 
 KINKED = -4

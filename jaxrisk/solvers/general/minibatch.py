@@ -22,7 +22,7 @@ from jaxrisk.passes.terms import Rows
 from jaxrisk.problems.model import Model
 from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import Limits, Progress
-from jaxrisk.solvers.optimizer import Optax
+from jaxrisk.solvers.named.optimizer import Optax
 
 # A block has about this many rows × parameters, but few enough steps that losing one costs little.
 _BLOCK_WORK, _FEWEST_STEPS, _MOST_STEPS = 1 << 28, 4, 64

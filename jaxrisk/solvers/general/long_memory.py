@@ -12,9 +12,10 @@ from jaxrisk.passes.storage.base import has_stored
 from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.linear import Point
 from jaxrisk.problems.model import Model
-from jaxrisk.solvers import descent, wolfe
-from jaxrisk.solvers.descent import Descent, Method, Move
+from jaxrisk.solvers import wolfe
 from jaxrisk.solvers.driver import Limits
+from jaxrisk.solvers.general import descent
+from jaxrisk.solvers.general.descent import Descent, Method, Move
 from jaxrisk.solvers.pairs import Pairs, normalized
 from jaxrisk.solvers.wolfe import cautious_length, norm
 
