@@ -6,7 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxrisk.parts.matrices import equilibrated
 from jaxrisk.parts.status import Status
+from jaxrisk.passes.products import square
+from jaxrisk.passes.survey import pilot
 from jaxrisk.problems import certificate
 from jaxrisk.problems.linear import Point, Problem
 from jaxrisk.solvers import driver
@@ -16,6 +19,10 @@ from jaxrisk.solvers.newton import newton
 _INNER_STEPS = 50
 # A set that is fuller than this leaves too little room for new columns.
 _FULL = 0.8
+# For each place in the set, this many columns are compared. On correlated columns, that saved half the rounds.
+_CANDIDATES = 4
+# With fewer rows than this for each of them, comparing costs more than a round.
+_PER_CANDIDATE = 4
 
 
 class _State(NamedTuple):
@@ -49,8 +56,22 @@ def _priorities(problem: Problem, point: Point) -> Array:
     return priorities.reshape(-1, problem.design.width).max(axis=0)
 
 
+def _chosen(priorities: Array, rows: Array | None, size: int) -> Array:
+    """`size` columns. One that only echoes a more pressing one, in these few `rows`, can wait for its turn."""
+    if rows is None:
+        return jnp.sort(lax.top_k(priorities, size)[1])
+    priorities, columns = lax.top_k(priorities, min(_CANDIDATES * size, len(priorities)))
+    likeness = equilibrated(square(rows[:, columns] * (priorities < jnp.inf)[None]))[0] ** 2
+    novelty = jnp.maximum(1 - jnp.tril(likeness, -1).max(axis=1), 0.01) ** 2
+    return jnp.sort(columns[lax.top_k(jnp.where(priorities > 0, priorities * novelty, priorities), size)[1]])
+
+
 def working_set(problem: Problem, progress: Progress, limits: Limits, size: int) -> Progress:
     """Go on from `progress` with `size` columns at a time, until it is done or needs more of them."""
+    design = problem.design
+    rows = (
+        pilot(design).z if not design.sparse and design.count >= _PER_CANDIDATE * _CANDIDATES * size else None
+    )
 
     def step(state: _State) -> _State:
         point, old = problem.evaluate(state.trial), state.progress
@@ -62,11 +83,11 @@ def working_set(problem: Problem, progress: Progress, limits: Limits, size: int)
         stagnant = state.started & ~(old.objective - point.objective > point.rounding)
         progress = progress.ending(driver.is_close(problem, point, progress.gap, limits, stagnant), Status.OK)
         priorities = _priorities(problem, point)
-        crowded = (priorities == jnp.inf).sum() > _FULL * size
+        crowded = ((priorities == jnp.inf).sum() > _FULL * size) & ((priorities > 0).sum() > size)
         progress = progress.ending(crowded | stagnant & (limits.tol > 0), driver.UNSURE)
 
         def solve() -> Array:
-            columns = jnp.sort(lax.top_k(priorities, size)[1])
+            columns = _chosen(priorities, rows, size)
             inner, start = _restricted(problem, point.params, columns), point.params[..., columns]
             # The outer gap is of first order in the gradient, so the inner fit goes to the rounding floor.
             exact = Limits(jnp.finfo(start.dtype).tiny, _INNER_STEPS)
