@@ -52,12 +52,12 @@ def _sharing_batched(size: int, batched: Any, rows: Array, factors: Array) -> tu
     if batched[0] or size < 2 * width:
         return jax.vmap(_plain, [0 if mapped else None for mapped in batched])(rows, factors), True
     # Many weightings of the same rows are one matrix product with the rows' outer products.
-    # Products with 0-1 matrices pick the pairs of columns five times faster than indexing does on a CPU.
-    pairs = np.triu_indices(width)
-    left, right = (matmul(rows, np.eye(width, dtype=rows.dtype)[:, side]) for side in pairs)
+    # Transposed, each pair of columns is a product of two contiguous vectors.
+    pairs, columns = np.triu_indices(width), lax.optimization_barrier(rows.T)
+    left, right = (columns.at[side].get(mode="promise_in_bounds") for side in pairs)
     places = np.zeros((width, width), np.int32)
     places[pairs] = places[pairs[::-1]] = np.arange(len(pairs[0]))
-    return matmul(factors, left * right)[:, places], True
+    return matmul(factors, (left * right).T)[:, places], True
 
 
 @jax.custom_jvp

@@ -20,7 +20,7 @@ _NOISE_MARGIN = 16
 
 
 def rounds(design: Design) -> int:
-    """Passes that `gram_root` makes. Each resolves singular values smaller by about √ε."""
+    """Passes that `gram_root` makes at most. Each resolves singular values smaller by about √ε."""
     return 2 if design.dtype == jnp.float64 else 3
 
 
@@ -29,8 +29,8 @@ def gram_root(design: Design) -> Array:
     if design.count <= design.width:
         return design.weighted_rows()
 
-    def refine(number: Array, factors: tuple) -> tuple:
-        root, basis = factors
+    def refine(state: tuple) -> tuple:
+        number, root, basis, _ = state
         gram = design.replace(basis=basis).gram()
         # A redundant column is all rounding. Scaled up, that would swamp the columns after it.
         noise = (_NOISE_MARGIN * epsilon(gram)) ** 2 * matmul((root * root).sum(axis=0), basis * basis)
@@ -39,7 +39,11 @@ def gram_root(design: Design) -> Array:
         lower = with_least_damping(cholesky, scaled)
         # Damping must not lend a zero column a size.
         root = matmul(lower.T * jnp.sqrt(jnp.diagonal(gram))[None], root)
-        return root, matmul(basis * scale[None], lower_inverse(lower).T)
+        half = lower_inverse(lower)
+        # A well-conditioned Gram matrix has lost only a third of its digits.
+        rough = ~((half * half).sum(axis=0).max() < epsilon(gram) ** (-1 / 3))
+        return number + 1, root, matmul(basis * scale[None], half.T), rough | (number > 0)
 
     identity = jnp.eye(design.width, dtype=design.dtype)
-    return lax.fori_loop(0, rounds(design), refine, (identity, identity))[0]
+    start = jnp.int32(0), identity, identity, jnp.array(True)
+    return lax.while_loop(lambda state: (state[0] < rounds(design)) & state[3], refine, start)[1]

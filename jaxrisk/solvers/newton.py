@@ -23,7 +23,8 @@ from jaxrisk.solvers.newton_verdict import concluded, is_broken
 # Multiplications of a Hessian that take as long as a pass spends on one entry of x, and on one loss.
 _PER_ENTRY = 30
 _PER_LOSS = 500
-_SHARED_AGE = 2
+# Side by side, passes are matrix products too, so a Hessian must serve between so many steps, by its order.
+_SHARED_AGES = 2, 6
 _WARM_TURNS = 10
 # Only a step that is this far out has met an exponential. Backing far away from a mere wall, a run crawls.
 _OVERFLOW = 1e-30
@@ -44,7 +45,8 @@ def _wants_model(run: Run, old: State, point: Point, improved: Array | None) -> 
     thinner = 1.0 if old.warm_turns is None else jnp.where(old.warming, 1.0, run.share)
     price = thinner * problem.order**2 / (_PER_ENTRY * design.row_cost + _PER_LOSS * problem.outputs)
     # Side by side, all lanes pay for a Hessian that one of them wants.
-    wanted = old.age + 1 >= (price if design.lanes == 1 else jnp.maximum(price, _SHARED_AGE))
+    shared = min(_SHARED_AGES[0] + problem.order // 8, _SHARED_AGES[1])
+    wanted = old.age + 1 >= (price if design.lanes == 1 else jnp.maximum(price, shared))
     if improved is not None:
         gain = -first_order(problem, point, newton_goal(problem, old.model, improved, point))
         # Fresh or not, a Hessian of few rows is only so good.

@@ -19,7 +19,7 @@ from jaxrisk.solvers.newton import newton
 _INNER_STEPS = 50
 # A set that is fuller than this leaves too little room for new columns.
 _FULL = 0.8
-# For each place in the set, this many columns are compared. On correlated columns, that saved half the rounds.
+# This many columns are compared for each place in a set. On correlated ones, that saved half the rounds.
 _CANDIDATES = 4
 # With fewer rows than this for each of them, comparing costs more than a round.
 _PER_CANDIDATE = 4
@@ -57,7 +57,7 @@ def _priorities(problem: Problem, point: Point) -> Array:
 
 
 def _chosen(priorities: Array, rows: Array | None, size: int) -> Array:
-    """`size` columns. One that only echoes a more pressing one, in these few `rows`, can wait for its turn."""
+    """`size` columns. One that only echoes a more pressing one, in these few `rows`, can wait."""
     if rows is None:
         return jnp.sort(lax.top_k(priorities, size)[1])
     priorities, columns = lax.top_k(priorities, min(_CANDIDATES * size, len(priorities)))

@@ -13,7 +13,7 @@ from jaxrisk.parts.arrays import as_array
 from jaxrisk.parts.control import compiled_light
 from jaxrisk.parts.losses.softmax import Softmax
 from jaxrisk.parts.meshes import on_any_mesh, on_host
-from jaxrisk.parts.precision import float_dtype, is_bare, matmul
+from jaxrisk.parts.precision import float_dtype, is_bare
 from jaxrisk.parts.settings import is_known, read_count, read_key
 from jaxrisk.passes.tiles import even_size, tile_bytes
 from jaxrisk.problems.building import Data
@@ -32,9 +32,13 @@ def _vary(data: Data, varying: dict) -> Data:
 @compiled_light
 def _pooled_weights(weights: Array) -> Array:
     """The members' mean, without the entries that are invalid."""
-    weights = weights.astype(float_dtype(weights))
-    shares = jnp.full(len(weights), 1 / len(weights), weights.dtype)
-    return matmul(shares, jnp.where((weights > 0) & (weights < jnp.inf), weights, 0))
+    dtype = float_dtype(weights)
+
+    def add(mean: Array, row: Array) -> tuple[Array, None]:
+        return mean + jnp.where((row > 0) & (row < jnp.inf), row, 0).astype(dtype) / len(weights), None
+
+    # One member at a time needs no second array of their size.
+    return jax.lax.scan(add, jnp.zeros(weights.shape[1], dtype), weights)[0]
 
 
 def _together(members: Members) -> Fit | None:
@@ -42,6 +46,10 @@ def _together(members: Members) -> Fit | None:
     if not can_share(job):
         return None
     if "weights" in members.varying:
+        # Two programs read them, and would each make a copy.
+        members = members._replace(
+            varying=members.varying | {"weights": jnp.asarray(members.varying["weights"])}
+        )
         job = job._replace(data=job.data._replace(weights=_pooled_weights(members.varying["weights"])))
     labels_vary = "y" in members.varying
     start = job.init

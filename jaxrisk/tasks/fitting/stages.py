@@ -38,6 +38,9 @@ from jaxrisk.tasks.fitting.result import (
     to_progress,
 )
 
+# Before so many steps, a fit shows too little of where it runs off to. It goes on to the second number.
+_RIPE, _PAUSE = 7, 11
+
 
 @resumable(length)
 def _without_matrix(data: Data, fit: Fit, limits: Limits, size: int | None, chunk: Chunk | None) -> Fit:
@@ -81,7 +84,19 @@ def _solve_carefully(
     if is_piecewise(problem.loss):
         progress = interior_point(problem, progress, limits)
     else:
+        # Separated rows run off by about one unit a step, so a young fit pauses for a search.
+        pausing = (
+            may_separate
+            & ~is_separated(fit)
+            & (fit.steps < _RIPE)
+            & (limits.max_steps > _PAUSE)
+            & (limits.tol > 0)
+        )
+        limits = limits._replace(max_steps=jnp.where(pausing, _PAUSE, limits.max_steps))
         progress = newton.solve(Run.of(problem, limits, patient=True), progress)
+        progress = progress._replace(
+            status=jnp.where(pausing & (progress.status == Status.MAX_STEPS), UNSURE, progress.status)
+        )
     if "l2" in penalty.kinds and problem.design.basis is not None:
         # Whitening rounds the penalty, which shows where strengths are far apart.
         slip = penalty.smooth(problem.design.expand(progress.params)) - problem.penalty.smooth(
@@ -145,12 +160,12 @@ def _careful(data: Data, fit: Fit, limits: Limits) -> Fit:
         wanted = _wants_direction(problem, fit)
         return solve(update_if(wanted, lambda fit: _seek_direction(problem, root, fit, limits), fit))
 
-    return _closed(solve(fit) if problem.attains else repeat(2, seek_and_solve, fit))
+    return _closed(solve(fit) if problem.attains else repeat(3, seek_and_solve, fit))
 
 
 @compiled_light
 def _wants_direction(problem: Problem, fit: Fit) -> Array:
-    running = (fit.status == UNSURE) & (fit.steps > 0) & problem.may_separate & ~is_separated(fit)
+    running = (fit.status == UNSURE) & (fit.steps >= _RIPE) & problem.may_separate & ~is_separated(fit)
     return running | (fit.status == UNPROVEN)
 
 
