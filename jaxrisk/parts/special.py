@@ -75,10 +75,17 @@ def _sigmoids_jvp(primals: tuple, tangents: tuple) -> tuple:
     return (positive, negative), (change, -change)
 
 
+@jax.custom_jvp
 def exp_excess(t: Array) -> Array:
     """eᵗ − 1 − t for |t| ≤ 1/2, where the plain formula cancels."""
     terms = 14 if t.dtype == jnp.float64 else 7
     return t * t * _polynomial([1 / math.factorial(k + 2) for k in range(terms)], t)
+
+
+@exp_excess.defjvp
+def _exp_excess_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    excess = exp_excess(*primals)
+    return excess, (primals[0] + excess) * tangents[0]
 
 
 def x_log_x(value: Array) -> Array:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +14,7 @@ from jaxrisk.parts.losses.base import ConvexLoss, PiecewiseLoss
 from jaxrisk.parts.matrices import add_diagonal, epsilon, totals
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.predictors import Linear
+from jaxrisk.parts.readable import Lean
 from jaxrisk.parts.separable import Separable
 from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.design import Design
@@ -70,7 +70,7 @@ class Null(NamedTuple):
     """A direction, or 0, in which the intercepts alone lower the objective for ever."""
 
 
-class Problem(eqx.Module):
+class Problem(Lean):
     """Minimize Σ wᵢ loss(θzᵢ + offsetᵢ, labelᵢ) + penalty(θ). θ is (p,) or (k, p), any intercept last."""
 
     loss: ConvexLoss
