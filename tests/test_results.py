@@ -66,18 +66,6 @@ def test_a_float64_fit_is_loaded_bit_for_bit_in_32_bit_mode(fit, tmp_path):
         assert jxr.predict(loaded.predictor, X).dtype == np.float64
 
 
-def test_a_saved_predictor_loads_only_under_its_own_columns(fit, tmp_path):
-    eqx.tree_serialise_leaves(tmp_path / "line.eqx", fit.predictor)
-
-    def load(columns):
-        return eqx.tree_deserialise_leaves(tmp_path / "line.eqx", jxr.Linear(np.zeros(3), columns=columns))
-
-    assert eqx.tree_equal(load(list(X.columns)), fit.predictor)
-    for columns in (None, X.columns[::-1]):
-        with pytest.raises(RuntimeError, match="changed shape"):
-            load(columns)
-
-
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
 def test_an_ensemble_is_loaded_as_an_ensemble(kind, tmp_path):
     def ensemble(coefs):

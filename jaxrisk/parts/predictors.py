@@ -1,8 +1,6 @@
 """Linear predictors, and the names of their columns."""
 
 import copy
-import functools
-import zlib
 from typing import Any
 
 import equinox as eqx
@@ -25,9 +23,6 @@ class Linear(Readable):
     [3.5, 2.5]
     """
 
-    signature_of_columns: Any = eqx.field(repr=False)
-    """None without `columns`. Equinox saves arrays alone, so this empty one has a checksum of the names in
-    its shape. It comes first, so that a file loads into no `Linear` with other names, or with none."""
     coef: Any
     intercept: Any
     columns: tuple | None = eqx.field(static=True)
@@ -53,7 +48,6 @@ class Linear(Readable):
             dtype = float_dtype(coef)
             floats = (a if isinstance(a, jax.Array) else np.array(a, dtype) for a in (coef, intercept))
             self.coef, self.intercept = _parameters(*floats)
-        self.signature_of_columns = _signature(self.columns, self.intercept)
         self._rank = min(coef.ndim, 2)
 
     def __call__(self, x: Any) -> Any:
@@ -84,19 +78,6 @@ class Linear(Readable):
             )
 
 
-def _signature(columns: tuple | None, intercept: Any) -> np.ndarray | None:
-    if columns is None:
-        return None
-    checksum = zlib.crc32(repr([str(name) for name in columns]).encode()) % (1 << 24)
-    return np.zeros((*np.shape(intercept), 0, checksum), np.float32)
-
-
-@functools.partial(jax.jit, inline=True)
-def _parameters(coef: Any, intercept: Any) -> tuple[jax.Array, jax.Array]:
-    coef = jnp.array(coef, float_dtype(coef))
-    return coef, jnp.array(jnp.full(coef.shape[:-1], intercept, coef.dtype))
-
-
 def _is_linear(node: Any) -> bool:
     return isinstance(node, Linear)
 
@@ -121,7 +102,6 @@ def with_columns(tree: Any, columns: tuple | None) -> Any:
             # The constructor would forget that an ensemble is one.
             node = copy.copy(node)
             object.__setattr__(node, "columns", columns)
-            object.__setattr__(node, "signature_of_columns", _signature(columns, node.intercept))
         return node
 
     return jax.tree.map(rename, tree, is_leaf=_is_linear)
