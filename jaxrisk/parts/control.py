@@ -95,7 +95,8 @@ def compiled(function: Callable[..., T], size: str = "stage", *, one_core: bool 
             (type(leaf), leaf) if array is None else (array.shape, array.dtype)
             for leaf, array in zip(leaves, arrays, strict=True)
         )
-        options = () if size == "light" or not is_bare() else _ONE_CORE if one_core else _OPTIONS.get()
+        tuned = size != "light" and is_bare() and jax.default_backend() == "cpu"
+        options = (_ONE_CORE if one_core else _OPTIONS.get()) if tuned else ()
         return programs(function, structure, signature, jax.enable_x64.value, options)(arrays)
 
     return call
