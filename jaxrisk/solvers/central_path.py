@@ -135,10 +135,12 @@ def start(problem: Problem, point: Point) -> tuple[Terms, Iterate]:
     rooms = jnp.where(bounded, jnp.stack([slopes - lower, upper - slopes]), 1)
     rooms = jnp.maximum(rooms, epsilon(rooms) * typical[None])
     zeros, forces = bounded & (jnp.stack([lower, upper]) == 0), jnp.where(bounded, forces, 0)
-    bounded, zeros, rooms, forces = ((ends[0], ends[1]) for ends in (bounded, zeros, rooms, forces))
-    return Terms(weights, kinks, spans, softness, inertia, bounded, zeros, size), Iterate(
-        params, excess, slopes, rooms, forces
-    )
+    terms = Terms(weights, kinks, spans, softness, inertia, _apart(bounded), _apart(zeros), size)
+    return terms, Iterate(params, excess, slopes, _apart(rooms), _apart(forces))
+
+
+def _apart(ends: Array) -> _Ends:
+    return ends[0], ends[1]
 
 
 def total(weights: Array, values: Array) -> Array:
@@ -203,7 +205,7 @@ def advanced(problem: Problem, terms: Terms, iterate: Iterate, bold: Array | Non
     solve, fine = _solver(design, give[:count], 2 * l2 + _of_coordinates(problem, terms, give), least)
     barrier = barrier_of(terms, rooms, forces)
     mean = barrier / inner(
-        terms.weights * terms.spans, sum(end.astype(params.dtype) for end in terms.bounded)
+        terms.weights * terms.spans, jnp.stack(terms.bounded).sum(axis=0, dtype=params.dtype)
     )
     if bold is not None:
         # The more rows share the curvature beyond the few that a vertex needs, the more may be passed by.

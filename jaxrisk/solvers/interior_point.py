@@ -54,8 +54,6 @@ def _lenient(problem: Problem) -> Problem:
     Rounding along the faintest whitened direction calls for moves, whose own rounding reaches all the others.
     """
     design = problem.design
-    if design.basis is None:
-        return problem
     return problem.replace(design=design.replace(sizes=jnp.maximum(design.sizes, design.sizes.max() ** 0.75)))
 
 

@@ -41,7 +41,7 @@ class Tableau(NamedTuple):
     scale: Array
     rows: Array
     weights: Array
-    count: Array
+    used: Array
     """How many `rows` are in use."""
     swept: Array
     """The coordinates that T takes to be free."""
@@ -65,9 +65,9 @@ class Tableau(NamedTuple):
     def plus(self, row: Array, weight: Array) -> "Tableau":
         """T + weight × row rowᵀ."""
         return self._replace(
-            rows=lax.dynamic_update_index_in_dim(self.rows, row, self.count, 0),
-            weights=lax.dynamic_update_index_in_dim(self.weights, weight, self.count, 0),
-            count=self.count + (weight != 0),
+            rows=lax.dynamic_update_index_in_dim(self.rows, row, self.used, 0),
+            weights=lax.dynamic_update_index_in_dim(self.weights, weight, self.used, 0),
+            used=self.used + (weight != 0),
         )
 
 
@@ -112,7 +112,7 @@ class Walk(NamedTuple):
     rates: Array
     left: Array
     """The part of the residual that is still to go; NaN if the tableau has proved unfit."""
-    pull: Array | None = None
+    pull: Any = None
     """The rates that the subgradient would have as a residual, for a caller who wants them kept."""
 
 
@@ -158,7 +158,7 @@ def _turn(penalty: Separable, state: Walk) -> Walk:
 def _caught_up(tableau: Tableau) -> Tableau:
     rows, weights = tableau.rows, tableau.weights
     matrix = tableau.matrix + matmul(lax.optimization_barrier(rows.T * weights[None]), rows)
-    return tableau._replace(matrix=matrix, weights=jnp.zeros_like(weights), count=jnp.int32(0))
+    return tableau._replace(matrix=matrix, weights=jnp.zeros_like(weights), used=jnp.int32(0))
 
 
 def _rescaled(state: Walk, scale: Array) -> Walk:
@@ -174,10 +174,10 @@ def walk(penalty: Separable, state: Walk) -> Walk:
 
     def stretch(counted: tuple) -> tuple:
         state = lax.while_loop(
-            lambda s: (s.left > 0) & (s.tableau.count < size), functools.partial(_turn, penalty), counted[0]
+            lambda s: (s.left > 0) & (s.tableau.used < size), functools.partial(_turn, penalty), counted[0]
         )
         # Unlike a branch, a loop leaves the matrix where it is.
-        tableau = lax.while_loop(lambda tableau: tableau.count == size, _caught_up, state.tableau)
+        tableau = lax.while_loop(lambda tableau: tableau.used == size, _caught_up, state.tableau)
         return state._replace(tableau=tableau), counted[1] - size
 
     turns = jnp.int32(_TURNS * (size + len(scale)))
