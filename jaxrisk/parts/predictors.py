@@ -1,6 +1,7 @@
 """Linear predictors, and the names of their columns."""
 
 import copy
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -76,6 +77,12 @@ class Linear(Readable):
                 f"The predictor has {self.coef.shape[-1]} coefficients, but a row of x has shape "
                 f"{shape[-1:]}. A sample x must be (rows, columns); make one column with x[:, None]."
             )
+
+
+@functools.partial(jax.jit, inline=True)
+def _parameters(coef: Any, intercept: Any) -> tuple[jax.Array, jax.Array]:
+    coef = jnp.array(coef, float_dtype(coef))
+    return coef, jnp.array(jnp.full(coef.shape[:-1], intercept, coef.dtype))
 
 
 def _is_linear(node: Any) -> bool:
