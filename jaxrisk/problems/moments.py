@@ -9,7 +9,7 @@ from jaxrisk.parts.matrices import epsilon, inner
 from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.products import half_square, mirrored
-from jaxrisk.problems.linear import Point, Problem, per_row
+from jaxrisk.problems.linear import Point, Problem
 
 # The rounding error of an entry of the Hessian, in units of ε.
 _ENTRY_ROUNDING = 8
@@ -47,7 +47,7 @@ def _anchor(problem: Problem) -> Array:
 
 
 def moment_sums(problem: Problem) -> tuple:
-    """The one pass: the risk and its gradient without coefficients, and the Gram matrix in pieces."""
+    """The one pass: the risk without coefficients, its gradient and the columns' means, and the products."""
     design, anchor = problem.design, _anchor(problem)
     intercept = anchor[..., -1] if design.intercept else jnp.zeros(anchor.shape[:-1], design.dtype)
 
@@ -58,21 +58,19 @@ def moment_sums(problem: Problem) -> tuple:
         )
         root = jnp.sqrt(batch.weights)
         rows = batch._replace(z=root[:, None] * batch.z, ones=None if batch.ones is None else root)
-        return (
-            (batch.weights * losses).sum(),
-            rows.pull(per_row(root, slopes) * slopes),
-            half_square(rows.z, cached=design.portion is not None),
-            None if batch.ones is None else rows.pull(root),
-        )
+        # A CPU adds a vector's products one by one, which in float32 can lose three digits. Not a matrix's.
+        edges = jnp.concatenate([slopes.reshape(len(root), -1), jnp.ones_like(root)[:, None]], axis=1)
+        gram = half_square(rows.z, cached=design.portion is not None)
+        return (batch.weights * losses).sum(), rows.pull(root[:, None] * edges), gram
 
     return design.sum(term, work=problem.outputs, fewest=design.width // 2, dense=True, padded=False)
 
 
 def summarized(problem: Problem, sums: tuple | None = None) -> Moments:
     """`problem`, whose loss is quadratic, after its one pass, or with that pass's `sums`."""
-    risk, gradient, blocks, border = sums or moment_sums(problem)
-    gram = mirrored(blocks)
-    if border is not None:
+    risk, edges, blocks = sums or moment_sums(problem)
+    gram, gradient, border = mirrored(blocks), edges[:-1].reshape(problem.null.params.shape), edges[-1]
+    if len(gram) < len(border):
         last = jnp.arange(len(border)) == len(gram)
         gram = jnp.where(
             last[None], border[:, None], jnp.where(last[:, None], border[None], jnp.pad(gram, (0, 1)))
