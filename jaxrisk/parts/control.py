@@ -41,8 +41,8 @@ def hastily(function: Callable[..., T], *arguments: Any) -> T:
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
     """Compiling makes enough objects to set off a search of all memory for cycles, which takes 0.1 s."""
-    collecting = gc.isenabled()
-    gc.disable()
+    if collecting := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

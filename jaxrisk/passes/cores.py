@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,6 +24,9 @@ def core_count(x: Any) -> int:
     """Among how many cores to divide a pass over the matrix `x`."""
     most = int(x.shape[0] * (x.shape[1] + _LOSS_ENTRIES) / (_ENTRIES_PER_TILE_BYTE * tile_bytes()))
     if most < 2 or not is_bare() or jax.default_backend() != "cpu":
+        return 1
+    # Once the main thread has ended, Python's thread pools take no more work.
+    if not threading.main_thread().is_alive():
         return 1
     if not (isinstance(x, Shared) or (isinstance(x, jax.Array) and len(x.devices()) == 1)):
         return 1

@@ -13,6 +13,8 @@ from jaxrisk.passes.tiles import tile_bytes
 PILOT_ROWS = 256
 """Rows that estimate centers and scales, which need only be roughly right."""
 
+_ORDINARY_FAINTNESS = 1000
+
 
 def pilot(design: Design) -> Batch:
     """A few rows from all over the design."""
@@ -47,6 +49,20 @@ def roughly_standardized(design: Design) -> Design:
 def standardized(design: Design) -> Design:
     """A roughly standardized design with centers and scales from all its rows."""
     return _standardized(design, design.sum(Batch.moments))
+
+
+def faintness(raw: Design, scale: Array) -> Array:
+    """Each column's (scale / the typical difference between rows)², if its outliers dwarf the rest.
+
+    It is 0 for ordinary columns. Where outliers have no loss, the curvature is smaller by this factor.
+    """
+    rows = pilot(raw)
+    gaps = jnp.abs(rows.z[1:] - rows.z[:-1])[:, : len(scale)] / scale[None]
+    kept = rows.weights > 0
+    counted = (gaps > 0) & (kept[1:] & kept[:-1])[:, None]
+    logs = jnp.where(counted, jnp.log(gaps), 0).sum(axis=0) / jnp.maximum(counted.sum(axis=0), 1)
+    factor = jnp.minimum(jnp.exp(-2 * logs), jnp.finfo(raw.dtype).max)
+    return jnp.where(factor > _ORDINARY_FAINTNESS, factor, 0).astype(raw.dtype)
 
 
 def pilot_extremes(design: Design) -> Array:

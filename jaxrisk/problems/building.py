@@ -156,7 +156,7 @@ def build(
     return with_subset(problem, losses, subset.subset_size(data.x, order, fits)), valid
 
 
-def with_subset(problem: Problem, losses: Array, size: int, leverage: Any = None) -> Problem:
+def with_subset(problem: Problem, losses: Any, size: int, leverage: Any = None) -> Problem:
     """The problem with a subset of this `size`, if any. The rows' `leverage` is found unless it is given."""
     design = problem.design
     if not size:
@@ -176,6 +176,9 @@ def build_whole(data: Data, *, exact: Any = False, keep: bool = True) -> tuple[P
         refined = survey.standardized(design)
         return refined.center, refined.scale
 
+    loss = data.loss
+    flat = loss.binary or not isinstance(loss, PiecewiseLoss)
+    forgiving = flat and (exact is True or (exact is None and not design.sparse))
     exact = False if design.sparse else exact
     wanted = (survey.pilot_extremes(design) == 0).any() if exact is None else exact
     center, scale = update_if(wanted, refine, (design.center, design.scale))
@@ -183,6 +186,7 @@ def build_whole(data: Data, *, exact: Any = False, keep: bool = True) -> tuple[P
     design = design.kept_if_small() if keep else design
     penalty = standardized_penalty(data, design)
     null, losses = _null(data.loss, design, penalty, data.shape)
+    null = null._replace(faintness=survey.faintness(raw, scale)) if forgiving else null
     return Problem(data.loss, design, penalty, null, other_terms(data.penalty)), valid & penalty.valid, losses
 
 

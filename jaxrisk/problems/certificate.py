@@ -126,7 +126,26 @@ def inexactly(gap: Array, error: Any) -> Array:
 
 def rounding_along(problem: Problem, point: Point, step: Array) -> Array:
     """The rows' rounding is felt all the way along a `step`."""
-    return 4 * epsilon(step) * point.steepness * problem.reach(step)
+    return _with_outliers(problem, point, 4 * epsilon(step) * point.steepness * problem.reach(step), 0.0)
+
+
+def _most_doubt(problem: Problem, point: Point) -> Array:
+    """The largest allowance for rounding to believe. Outliers can raise it to the whole objective."""
+    most = epsilon(point.risk) ** (1 / 3) * jnp.maximum(problem.null.risk, jnp.abs(point.objective))
+    return jnp.where(problem.null.faintness.any(), most, jnp.inf)
+
+
+def _with_outliers(problem: Problem, point: Point, allowance: Array, forgiven: Any) -> Array:
+    """`allowance`, plus what a slope that passes for rounding can gain along a column with outliers."""
+    null = problem.null
+    if null.faintness is None:
+        return allowance
+    faintness = null.faintness.max(initial=0)
+    stiffness = jnp.where(null.curvature > 0, null.curvature, point.steepness**2 / point.risk)
+    squares = jnp.sum(forgiven * forgiven) + (2 * epsilon(point.risk) * point.steepness) ** 2
+    # The curvature that is left may be far below that of the null model.
+    allowance += jnp.where((faintness > 0) & (squares > 0), 32 * faintness * (squares / stiffness), 0)
+    return jnp.where(allowance > _most_doubt(problem, point), jnp.inf, allowance)
 
 
 def trivial_gap(problem: Problem, point: Point) -> Array:
@@ -175,7 +194,8 @@ def dual_gap(
     if problem.loss.quadratic:
         # The rows' terms are then a squared distance from the slopes, whose square is at most `height`.
         gap = ((1 - kept) * jnp.sqrt(height) + kept * jnp.sqrt(divergence)) ** 2
-    gap += _penalty_gap(penalty, params, pull) + jnp.abs(forgiven).sum() * price
+    gap += _penalty_gap(penalty, params, pull)
+    gap += _with_outliers(problem, point, jnp.abs(forgiven).sum() * price, forgiven)
     return jnp.fmin(gap, trivial_gap(problem, point))
 
 
@@ -184,7 +204,8 @@ def rounding_floor(problem: Problem, point: Point, *, corrected: bool = False) -
     noise = problem.gradient_noise(point, corrected)
     forgiven, price = _forgiveness(problem, point, noise)
     balanced = jnp.where((forgiven == 0) & (noise > 0), noise * noise / (4 * problem.penalty.l2), 0)
-    return 3 * point.rounding + 2 * (forgiven * price + balanced).sum()
+    floor = 3 * point.rounding + 2 * (forgiven * price + balanced).sum()
+    return floor if problem.null.faintness is None else jnp.minimum(floor, _most_doubt(problem, point))
 
 
 def shrunk_gap(problem: Problem, point: Point) -> Array:

@@ -68,6 +68,8 @@ class Null(NamedTuple):
     offset_size: Any
     escape: Array
     """A direction, or 0, in which the intercepts alone lower the objective for ever."""
+    faintness: Any = None
+    """`survey.faintness`, if the loss can go flat and the proof may forgive rounding."""
 
 
 class Problem(Lean):

@@ -19,7 +19,7 @@ from jaxrisk.parts.control import choose, update_if
 from jaxrisk.parts.matrices import add_diagonal, damped_solver, epsilon
 from jaxrisk.parts.penalties import separable
 from jaxrisk.parts.precision import matmul
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.root import gram_root, rounds
 from jaxrisk.problems.certificate import extreme_room
 from jaxrisk.problems.linear import Point, Problem, per_row
@@ -249,7 +249,16 @@ def search(problem: Problem, root: Array, point: Point, gap: Array) -> Verdict:
     columns = (problem.free & inside).reshape(-1, design.width).all(axis=0)
     candidates = _extremes(problem, params, extreme_room(point), gap)
     state = _Search(columns, candidates, params, Verdict(0 * params, no, no, passes), count, count)
-    return lax.while_loop(going, examine, state).verdict
+    verdict = lax.while_loop(going, examine, state).verdict
+    return choose(_is_faint(problem, verdict.direction), Verdict(0 * params, no, no, verdict.passes), verdict)
+
+
+def _is_faint(problem: Problem, direction: Array) -> Array:
+    """Whether it moves a column whose ordinary rows, beside its outliers, would all seem to stay still."""
+    if (faintness := problem.null.faintness) is None:
+        return jnp.array(False)
+    moved = (direction != 0).reshape(-1, problem.design.width).any(axis=0)[: len(faintness)]
+    return (moved & (faintness * (problem.design.count * (4 * _ZERO * epsilon(direction)) ** 2) > 1)).any()
 
 
 def _voids(design: Any) -> Array | None:

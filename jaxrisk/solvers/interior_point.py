@@ -12,7 +12,7 @@ from jaxrisk.parts.matrices import (
     epsilon,
 )
 from jaxrisk.parts.status import Status
-from jaxrisk.passes.design import Batch
+from jaxrisk.passes.batch import Batch
 from jaxrisk.problems import certificate
 from jaxrisk.problems.linear import Point, Problem
 from jaxrisk.solvers import driver

@@ -15,6 +15,8 @@ from jaxrisk.solvers import driver
 from jaxrisk.solvers.curvature import Model, damped_proof, newton_goal
 from jaxrisk.solvers.newton_state import FAST, Run, State
 
+_NEAR_ROUNDING = 64
+
 
 def is_broken(run: Run, model: Model) -> Any:
     """Whether the problem is too ill-conditioned for a run that is not patient."""
@@ -67,6 +69,8 @@ def concluded(run: Run, old: State, state: State) -> State:
     target = 0.0 if problem.loss.quadratic and run.tiny else driver.target(problem, point, limits)
     last = progress.steps >= limits.max_steps
     due = (gain / 2 <= target * run.share) | (progress.gap <= target) | stagnant | running_off
+    # Nearer still, rounding can spoil a singular model's step, and with it every later proof.
+    due |= run.patient and gain <= _NEAR_ROUNDING * point.rounding
     due = due & (limits.tol > 0) | last
     progress = progress.ending(old.polishing & (limits.tol > 0), Status.OK)
     progress = progress.ending(is_broken(run, state.model) & ~old.warming, driver.UNSURE)

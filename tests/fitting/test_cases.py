@@ -1,5 +1,6 @@
 """Small fits whose answers are known by hand."""
 
+import itertools
 import re
 
 import jax
@@ -113,6 +114,30 @@ def test_separation_does_not_depend_on_the_sizes_of_weights(name):
         assert fit(case).status == (
             jxr.Status.NOT_ATTAINED if reference.is_separated(case) else jxr.Status.OK
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "dtype"),
+    [("logistic", "", "float32"), ("logistic", "l2", "float32"), ("logistic", "", "float64")]
+    + [
+        pytest.param(*rest, marks=pytest.mark.slow)
+        for rest in [("logistic", "net+box", "float32"), ("hinge", "l2", "float32")]
+    ],
+)
+def test_one_huge_entry_hides_nothing_from_the_gap(name, kinds, dtype):
+    """The row that holds it is classified so surely that the others alone decide the minimum."""
+    case = plain(name, signal=2.0).replace(kinds=kinds, l2=1e-4 * bool(kinds), weights=None)
+    case = case.replace(x=np.c_[2 * case.y - 1 + 2 * case.x[:, 0], case.x[:, 1:]])
+    for row, size in itertools.product((0, 17), np.geomspace(10, 1e3 / np.finfo(dtype).eps, 9)):
+        x = case.x.copy()
+        x[row, 0] = size * (2 * case.y[row] - 1)
+        others = fit(case.replace(weights=1.0 * (np.arange(ROWS) != row)))
+        spoiled = case.replace(x=x).astype(dtype)
+        result = fit(spoiled)
+        assert result.status != jxr.Status.NOT_ATTAINED and not result.direction.coef.any()
+        assert result.gap < 0.01 if result.status == jxr.Status.OK else size > np.finfo(dtype).eps ** -0.4
+        error = reference.objective_of(spoiled, result) - reference.objective_of(spoiled, others)
+        assert float(error) <= float(result.gap), (row, size)
 
 
 def test_a_missing_class_is_named():

@@ -29,7 +29,7 @@ def call(loss=CASE.loss, x=X, y=Y, weights=ONES, **options):
         ({"loss": losses.Logistic}, TypeError, "pass an instance"),
         ({"loss": "logistic"}, TypeError, "loss must be callable"),
         ({"loss": losses.ZeroOne()}, ValueError, "Fit Logistic, Hinge or Softmax"),
-        ({"loss": losses.Cost(np.eye(2))}, ValueError, "weights can carry the costs"),
+        ({"loss": losses.Cost(np.eye(2))}, ValueError, "with weights for any costs"),
         ({"loss": losses.LogLoss()}, ValueError, "Use Logistic or Softmax"),
         ({"loss": losses.NegativeLogDensity(), "y": None}, ValueError, "takes log densities"),
         ({"loss": lambda a, y: a, "y": {"first": Y}}, TypeError, "y to be one array"),

@@ -60,7 +60,7 @@ def _explain(fit: Fit, data: Data, sample: Sample, tol: Any) -> str:
         Status.MAX_STEPS: f"The fit stopped after {int(fit.steps)} steps. "
         "Raise max_steps or tol, or use solver=None. ",
         Status.STALLED: "The fit could make no more progress. "
-        "Try float64 data, an L2 penalty or a larger tol; "
+        "Look for extreme outliers in x, or try float64 data, an L2 penalty or a larger tol; "
         "if you named a solver, check its bound or its step size. ",
     }
     return f"{causes[status]}{separated if falling else ''}{distance} (status {status.name})"
