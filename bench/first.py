@@ -1,4 +1,4 @@
-"""What a script that fits once waits for, without and with JAX's persistent cache."""
+"""What a script that fits once waits for, before and after JAX's persistent cache is filled."""
 
 import os
 import subprocess
@@ -12,7 +12,6 @@ from bench.report import compared
 from bench.workloads import simulated
 
 FITS = (("squared", 2_000, 20), ("logistic", 2_000, 20), ("logistic", 20_000, 40), ("logistic", 200_000, 40))
-PROCESSES = 3
 
 
 def _in_new_process(fit, **settings):
@@ -27,9 +26,8 @@ def run():
     for fit in FITS:
         with tempfile.TemporaryDirectory() as folder:
             cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-            _in_new_process(fit, **cache)
-            for how, settings in (("no cache", {"JAX_ENABLE_COMPILATION_CACHE": "0"}), ("cached", cache)):
-                first, warm = min(_in_new_process(fit, **settings) for _ in range(PROCESSES))
+            for how in ("empty cache", "cached"):
+                first, warm = _in_new_process(fit, **cache)
                 rows.append(compared("first {} fit, {:,} × {}, {}".format(*fit, how), first, "warm", warm))
     return rows
 
