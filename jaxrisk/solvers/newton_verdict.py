@@ -69,8 +69,8 @@ def concluded(run: Run, old: State, state: State) -> State:
     target = 0.0 if problem.loss.quadratic and run.tiny else driver.target(problem, point, limits)
     last = progress.steps >= limits.max_steps
     due = (gain / 2 <= target * run.share) | (progress.gap <= target) | stagnant | running_off
-    # Nearer still, rounding can spoil a singular model's step, and with it every later proof.
-    due |= run.patient and gain <= _NEAR_ROUNDING * point.rounding
+    # Once rounding spoils a singular model's steps, it may spoil every later proof.
+    due |= run.patient and (old.length < 1) & (old.gain <= _NEAR_ROUNDING * point.rounding)
     due = due & (limits.tol > 0) | last
     progress = progress.ending(old.polishing & (limits.tol > 0), Status.OK)
     progress = progress.ending(is_broken(run, state.model) & ~old.warming, driver.UNSURE)

@@ -15,6 +15,7 @@ SEEDS = {
     "columns equal to ten digits in an open box": 7837,
     "separation within a box": 3287,
     "rows that alone tell two columns apart": 2404,
+    "steady gains that are small beside rounding": 2312,
     "an early stride along light rows": 5410,
     "columns equal to ten digits under a kink": 5449,
     "weights that span 1e14 under a kink": 6560,
