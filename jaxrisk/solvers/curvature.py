@@ -26,6 +26,8 @@ from jaxrisk.solvers.line_search import first_order
 
 # A damped model promises at most this many times what there is to gain.
 _BOLDEST = 100
+# Large parameters raise the rounding floor far above what a mended step proves: about this many roundings.
+_MENDED_ROUNDING = 64
 
 
 class Model(NamedTuple):
@@ -137,9 +139,8 @@ def _balanced(problem: Problem, point: Point, model: Model, goal: Array) -> tupl
     _, dual, gap = first = attempt(goal - point.params)
     if problem.attains:
         return first
-    expected = (
-        dual.divergence - first_order(problem, point, goal) + certificate.rounding_floor(problem, point)
-    )
+    floor = jnp.minimum(certificate.rounding_floor(problem, point), _MENDED_ROUNDING * point.rounding)
+    expected = dual.divergence - first_order(problem, point, goal) + floor
     return update_if(gap > 4 * expected, mended, first)
 
 

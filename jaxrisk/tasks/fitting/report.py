@@ -57,7 +57,7 @@ def _explain(fit: Fit, data: Data, sample: Sample, tol: Any) -> str:
     causes = {
         Status.NOT_ATTAINED: "",
         Status.INFINITE: "The objective is +inf at the starting point. Check offset and init. ",
-        Status.MAX_STEPS: f"The fit stopped after {int(fit.steps)} steps. "
+        Status.MAX_STEPS: f"The fit stopped after {int(fit.steps)} step{'s' * (int(fit.steps) != 1)}. "
         "Raise max_steps or tol, or use solver=None. ",
         Status.STALLED: "The fit could make no more progress. "
         "Look for extreme outliers in x, or try float64 data, an L2 penalty or a larger tol; "
