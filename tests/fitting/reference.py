@@ -289,7 +289,12 @@ def minimizer(case, start=None):
 
 def minimum(case, start=None):
     """An objective that is reached, so never below the infimum."""
-    return objective(case, *minimizer(case, start))
+    coef, intercept = minimizer(case, start)
+    if case.name != "softmax":
+        return objective(case, coef, intercept)
+    # Away from an absent class, the other solvers can drift so far that even these actions lose digits.
+    sizes = np.abs(case.kept().x) @ np.abs(coef).T + np.abs(intercept)
+    return objective(case, coef, intercept) + np.finfo(np.longdouble).eps * sizes.max()
 
 
 def null_objective(case):
