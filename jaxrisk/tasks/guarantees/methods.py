@@ -20,8 +20,8 @@ def rounding(count: Array) -> Array:
 
 
 def _root(value: Array) -> Array:
-    """√value, with the derivative 0 at 0."""
-    return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
+    """√value, with the derivative 0 at 0. Rounding can take the variance of equal values below that."""
+    return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
 
 
 class Checked(Lean):
