@@ -71,6 +71,8 @@ def concluded(run: Run, old: State, state: State) -> State:
     due = (gain / 2 <= target * run.share) | (progress.gap <= target) | stagnant | running_off
     # Once rounding spoils a singular model's steps, it may spoil every later proof.
     due |= run.patient and (old.length < 1) & (old.gain <= _NEAR_ROUNDING * point.rounding)
+    # A quadratic loss is its own model, so a small gain is all that is left.
+    due |= run.patient and problem.loss.quadratic and gain <= _NEAR_ROUNDING * point.rounding
     due = due & (limits.tol > 0) | last
     progress = progress.ending(old.polishing & (limits.tol > 0), Status.OK)
     progress = progress.ending(is_broken(run, state.model) & ~old.warming, driver.UNSURE)
