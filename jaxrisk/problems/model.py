@@ -11,7 +11,6 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxrisk.parts.losses.base import Loss
-from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.penalties import leaf_penalties
 from jaxrisk.parts.separable import Separable
 from jaxrisk.passes import scoring, shuffle
@@ -21,10 +20,7 @@ from jaxrisk.passes.rows import formula
 from jaxrisk.passes.storage.base import is_stored
 from jaxrisk.passes.terms import Rows, Source
 from jaxrisk.passes.weights import scaled
-from jaxrisk.problems.objective import Objective, as_number, hoisted
-
-# Rows read to find a column that lies far from 0.
-_GLANCE = 64
+from jaxrisk.problems.objective import GLANCE, Objective, as_number, hoisted
 
 
 class Model(Objective):
@@ -134,14 +130,8 @@ class Model(Objective):
         missing = source.sum(lambda rows: jnp.asarray(has_nan(rows.x), float), 4)
         return weights.valid & (missing == 0) & labels_valid(self.loss, self.action(), self.y, weights.kept)
 
-    def least_spread(self, dtype: Any) -> Array:
-        def least(rows: Array) -> Array:
-            rows = rows.astype(dtype).reshape(len(rows), -1)
-            spread = jnp.std(rows / rows[:1] - 1, axis=0)
-            return jnp.where(spread > 2 * epsilon(spread), spread, 1).min(initial=1)
-
-        rows = self.source().at(jnp.arange(0, self.rows, -(-self.rows // _GLANCE)))
-        return jnp.stack([least(leaf) for leaf in jax.tree.leaves(rows.x)]).min()
+    def glance(self) -> list:
+        return jax.tree.leaves(self.source().at(jnp.arange(0, self.rows, -(-self.rows // GLANCE))).x)
 
     def for_derivative(self, params: Any, moves: Any) -> dict:
         if moves.weights is None:

@@ -5,20 +5,25 @@ import dataclasses
 import numbers
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array
 
 from jaxrisk.parts.arrays import as_array, narrowable
+from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.penalties import separable
 from jaxrisk.parts.precision import float_dtype, is_bare
 from jaxrisk.parts.readable import Lean
 from jaxrisk.parts.separable import Separable
+
+GLANCE = 64
+"""Rows read to find a column that lies far from 0."""
 
 
 class Objective(Lean):
@@ -36,6 +41,10 @@ class Objective(Lean):
     def arguments(self) -> tuple:
         """What a user's own update gets after the parameters."""
 
+    @abc.abstractmethod
+    def glance(self) -> list:
+        """About `GLANCE` rows of each array that may hold columns of data."""
+
     def others(self, params: Any) -> Any:
         """The penalties that are plain callables."""
         return 0.0
@@ -50,7 +59,12 @@ class Objective(Lean):
 
     def least_spread(self, dtype: Any) -> Array:
         """The least relative variation among the columns of the data that vary by more than rounding."""
-        return jnp.ones((), dtype)
+        least = jnp.ones((), dtype)
+        for rows in self.glance():
+            rows = jnp.asarray(rows, dtype).reshape(len(rows), -1)
+            spread = jnp.std(rows / rows[:1] - 1, axis=0)
+            least = jnp.minimum(least, jnp.where(spread > 2 * epsilon(spread), spread, 1).min(initial=1))
+        return least
 
     def for_derivative(self, params: Any, moves: Any) -> dict:
         """The fields to replace, so that derivatives at `params` are right for the inputs in `moves`."""
@@ -94,6 +108,20 @@ class Function(Objective):
 
     def arguments(self) -> tuple:
         return self.args
+
+    def glance(self) -> list:
+        # Its trace shows the arrays that it reads, whether from `args` or from its closure.
+        read = _constants(jax.make_jaxpr(lambda params: self.summer()(lambda term: term(params)))(self.start))
+        real = (a for a in read if jnp.isdtype(a.dtype, ("integral", "real floating")) and a.ndim and a.size)
+        return [a[:: -(-len(a) // GLANCE)] for a in real]
+
+
+def _constants(program: ClosedJaxpr) -> Iterator:
+    yield from program.consts
+    for equation in program.eqns:
+        for inner in equation.params.values():
+            if isinstance(inner, ClosedJaxpr):
+                yield from _constants(inner)
 
 
 def as_number(value: Any, name: str) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -52,6 +53,15 @@ class Newton(NamedTuple):
     gain: Array
     scale: Array
 
+    def cost(self, change: Array) -> Array:
+        """What a `change` would add to the objective if the parameters did not interact."""
+        return inner(self.scale * change, self.scale * change) / 2
+
+    @property
+    def softness(self) -> Array:
+        """Far below 1 if the step's parameters cancel, as a slope on a timestamp and the intercept do."""
+        return jnp.fmin(self.gain / self.cost(self.step), 1)
+
 
 def target(flat: Flat, point: Point, newton: Newton, first: Array, tol: Any, final: Any = False) -> Array:
     """The gain that is small enough, for a run that began with the objective `first`.
@@ -60,14 +70,8 @@ def target(flat: Flat, point: Point, newton: Newton, first: Array, tol: Any, fin
     distant start changes. For an objective near 0, moving the parameters by `tol` of themselves stands in.
     A `final` point, from which a solver goes no further, may also be at the rounding floor.
     """
-    scale, eps = newton.scale, epsilon(newton.scale)
+    cost, softness, eps = newton.cost, newton.softness, epsilon(newton.scale)
     size, start = jnp.abs(point.params), jnp.abs(flat.start)
-
-    def cost(change: Array) -> Array:
-        return inner(scale * change, scale * change) / 2
-
-    # Where parameters cancel, as a slope on a timestamp and the intercept do, a long step costs little.
-    softness = jnp.fmin(newton.gain / cost(newton.step), 1)
     fall = tol * jnp.maximum(first - point.objective, 0)
     small = jnp.maximum(tol * jnp.abs(point.objective), softness * cost(tol * size + eps * start))
     # An objective that cancels to 0 has the rounding error of its terms.
@@ -171,7 +175,14 @@ def is_enough(gain: Array, goal: Array) -> Array:
     return (gain <= goal) & (goal < jnp.inf)
 
 
-def is_blind(flat: Flat) -> Array:
-    """Whether a column of the data lies so far from 0 that no verdict can be trusted."""
+def may_be_blind(flat: Flat) -> Array:
+    """Whether a column of the data lies too far from 0 for a verdict, should a parameter multiply it."""
     eps = epsilon(flat.start)
     return flat.objective.least_spread(flat.dtype) < (_BLIND * eps if len(flat.start) <= DENSE else eps**0.5)
+
+
+def has_soft_direction(flat: Flat, point: Point, slopes: Array) -> Array:
+    """Whether some parameters all but cancel. The Newton step for a random gradient is then mostly theirs."""
+    probe = units_of(slopes) * np.random.default_rng(0).normal(size=len(slopes)).astype(flat.dtype)
+    found = newton(flat, point._replace(gradient=probe), slopes, lambda _: jnp.inf)
+    return ~(found.softness > epsilon(slopes) ** 0.5)

@@ -6,7 +6,7 @@ from typing import Any
 
 import clarabel
 import numpy as np
-from scipy import optimize, sparse
+from scipy import linalg, optimize, sparse
 
 import jaxrisk as jxr
 
@@ -333,15 +333,17 @@ def is_separated(case):
             return False
     moves = np.einsum("ij,kl->iklj", z, np.eye(ones.size)).reshape(len(z), *case.shape, -1)
     gains, others = _gains(case, moves)
-    program = optimize.linprog(
-        -gains.sum(axis=0),
-        A_ub=-gains,
-        b_ub=np.zeros(len(gains)),
-        A_eq=others,
-        b_eq=np.zeros(len(others)),
-        bounds=np.c_[-ends[0], ends[1]],
-    )
-    return -program.fun > 1e-6
+
+    def best(still):
+        sides = {"b_ub": np.zeros(len(gains)), "b_eq": np.zeros(len(still))}
+        bounds = np.c_[-ends[0], ends[1]]
+        return optimize.linprog(-gains.sum(axis=0), A_ub=-gains, A_eq=still, bounds=bounds, **sides).x
+
+    reached = gains @ best(others)
+    if reached.sum() > 1e-6 and reached.min() < -1e-12:
+        # The solver lets rows move the wrong way by 1e-7. Those that it meant to stay must do so exactly.
+        reached = gains @ best(linalg.orth(np.r_[others, gains[reached < 1e-7]].T, 1e-13).T)
+    return reached.sum() > 1e-6
 
 
 def has_faint_directions(case, result):

@@ -25,6 +25,7 @@ SEEDS = {
     "a weak penalty on duplicate columns": 7240,
     "every row at its kink": 7306,
     "a timestamp in a wide ridge": 8424,
+    "rows that miss separation by 1e-10": 8987,
 }
 
 

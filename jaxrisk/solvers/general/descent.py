@@ -72,6 +72,8 @@ class Descent(NamedTuple):
     """The target at the last verdict."""
     otherwise: Array
     """The status to take if the verdict goes against the point."""
+    blind: Array
+    """Whether the data may hide the way to the minimum from a verdict."""
 
 
 def begin(flat: Flat, method: Method, history: int | None) -> Descent:
@@ -82,7 +84,8 @@ def begin(flat: Flat, method: Method, history: int | None) -> Descent:
     unknown, steps = progress.objective, progress.steps
     best = None if method.monotone else progress.as_best()
     origin = Origin(unknown, jnp.zeros_like(params))
-    return Descent(progress, unexplored(params), method.memory, origin, best, steps, unknown, progress.status)
+    point, blind = unexplored(params), stationarity.may_be_blind(flat)
+    return Descent(progress, point, method.memory, origin, best, steps, unknown, progress.status, blind)
 
 
 def descend(flat: Flat, method: Method, state: Descent, limits: Limits) -> Descent:
@@ -124,7 +127,9 @@ def descend(flat: Flat, method: Method, state: Descent, limits: Limits) -> Desce
         otherwise = jnp.where(stuck, KINKED, jnp.where(spent, Status.MAX_STEPS, RUNNING)).astype(jnp.int32)
         best = driver.lower(state.best, progress)
         progress = progress.ending(move.refused & (tol == 0), Status.STALLED).ending(stuck | close, UNSURE)
-        return Descent(progress, point, move.memory, origin, best, state.due, state.goal, otherwise)
+        return Descent(
+            progress, point, move.memory, origin, best, state.due, state.goal, otherwise, state.blind
+        )
 
     return driver.drive(step, state, limits)
 
@@ -164,7 +169,12 @@ def judged_at_kink(flat: Flat, state: Descent, tol: Any) -> Descent:
     """The state after the last verdict that a stuck run can get."""
     balanced = kinks.balanced(flat, state.point, state.origin.slopes, jnp.asarray(tol, flat.dtype))
     status = jnp.where(balanced, Status.OK, Status.STALLED).astype(jnp.int32)
-    return state._replace(progress=state.progress._replace(status=status))
+    return state._replace(progress=state.progress._replace(status=status), blind=state.blind & ~balanced)
+
+
+def judged_for_blindness(flat: Flat, state: Descent) -> Descent:
+    """The state, no longer `blind` if its columns far from 0 are harmless, as labels are."""
+    return state._replace(blind=stationarity.has_soft_direction(flat, state.point, state.origin.slopes))
 
 
 def settled(state: Descent, tol: Any) -> Progress:

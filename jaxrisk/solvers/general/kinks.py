@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxrisk.parts.control import update_if
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.penalties import Box, separable
 from jaxrisk.parts.precision import matmul
@@ -23,6 +25,14 @@ def _shortest(gradients: Array, weights: Array) -> Array:
     """The w ≥ 0 of least ‖Gᵀw‖² + (Σw − 1)². Divided by Σw, it gives the shortest convex combination."""
     hessian, cone = matmul(gradients, gradients.T) + 1, separable(Box(0.0), weights.shape, weights.dtype)
     return minimize_quadratic(hessian, 0 * weights[0], cone, weights, matmul(hessian, weights) - 1)
+
+
+def _least_variety(flat: Flat, params: Array, moves: Array) -> Array:
+    """How nearly some parameters' slopes keep one ratio, over random `moves` of these sizes: 0 if exactly."""
+    draws = np.random.default_rng(0).normal(size=(4 * len(params), len(params))).astype(flat.dtype)
+    gradients = lax.map(lambda draw: flat.evaluate(params + moves * draw).gradient, draws)
+    values = jnp.linalg.svdvals(gradients / jnp.abs(gradients).max(axis=0, keepdims=True))
+    return values[-1] / values[0]
 
 
 def balanced(flat: Flat, point: Point, slopes: Array, tol: Any) -> Array:
@@ -56,6 +66,10 @@ def balanced(flat: Flat, point: Point, slopes: Array, tol: Any) -> Array:
     own = penalty.least_subgradient(params, point.gradient) / units
     state = 1, jnp.tile(own, (count, 1)), jax.nn.one_hot(0, count, dtype=own.dtype), own, 0 * own[0]
     state = lax.while_loop(lambda s: (s[0] < count) & ~cancels(s) & jnp.isfinite(s[4]), probe, state)
-    # Along a column that varies by less than this, all gradients cancel, wherever the minimum is.
+    # Along a column that varies by less than this, all gradients cancel, wherever the minimum is. But it may
+    # be one that no parameter multiplies.
     resolved = flat.objective.least_spread(flat.dtype) > 4 * small
+    resolved = update_if(
+        ~resolved, lambda _: _least_variety(flat, params, reach / small / units) > 4 * small, resolved
+    )
     return resolved & cancels(state) & (state[4] > jnp.abs(state[1]).max() / 4)

@@ -47,7 +47,7 @@ class Reached(NamedTuple):
     smooth: Any
     """For a polished run, whether it ended `OK` and at no kink of the objective's own."""
     blind: Any
-    """Whether a column of x lies too far from 0 for any verdict."""
+    """Whether a column of the data lies too far from 0 for any verdict."""
 
 
 def read_job(objective: Objective, solver: Any, tol: Any, max_steps: Any, history: Any, steps: int) -> Job:
@@ -69,8 +69,8 @@ def read_job(objective: Objective, solver: Any, tol: Any, max_steps: Any, histor
 def _stalled(job: Job, blind: Any) -> str:
     if blind:
         return (
-            "A column of x varies so little for its size, as a timestamp may, that rounding hides the way to "
-            "the minimum. Subtract its mean, or use fit_linear, which does."
+            "A column of the data varies so little for its size, as a timestamp may, that rounding hides the "
+            "way to the minimum. Subtract its mean, or use fit_linear, which does."
         )
     if job.solver is None and job.batch_size is None:
         return (

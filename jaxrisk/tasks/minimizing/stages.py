@@ -17,7 +17,7 @@ from jaxrisk.problems.flat import Flat
 from jaxrisk.problems.implicit import with_derivative
 from jaxrisk.problems.model import Model
 from jaxrisk.problems.sensitivity import minimizer_tangent
-from jaxrisk.problems.stationarity import is_blind
+from jaxrisk.problems.stationarity import may_be_blind
 from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import RUNNING, UNSURE, Limits, Progress
 from jaxrisk.solvers.general import descent, kinks, marquardt, minibatch
@@ -87,12 +87,17 @@ def _judge_kink(job: Job, state: Descent) -> Descent:
     return descent.judged_at_kink(Flat(job.objective), state, job.limits.tol)
 
 
+@compiled
+def _judge_blindness(job: Job, state: Descent) -> Descent:
+    return descent.judged_for_blindness(Flat(job.objective), state)
+
+
 def _has(state: Any, status: int) -> Any:
     return bool(np.asarray(state.progress.status) == status) if is_bare() else state.progress.status == status
 
 
-def _result(job: Job, flat: Flat, progress: Progress) -> Reached:
-    smooth, blind = jnp.array(False), is_blind(flat) & job.judged
+def _result(job: Job, flat: Flat, progress: Progress, blind: Array) -> Reached:
+    smooth, blind = jnp.array(False), blind & job.judged
     progress = progress._replace(
         status=jnp.where(blind & (progress.status == Status.OK), Status.STALLED, progress.status).astype(
             jnp.int32
@@ -112,7 +117,7 @@ def _result(job: Job, flat: Flat, progress: Progress) -> Reached:
 
 @compiled
 def _finish(job: Job, state: Descent) -> Reached:
-    return _result(job, Flat(job.objective), descent.settled(state, job.limits.tol))
+    return _result(job, Flat(job.objective), descent.settled(state, job.limits.tol), state.blind)
 
 
 def _on_all_rows(job: Job) -> Reached:
@@ -122,6 +127,8 @@ def _on_all_rows(job: Job) -> Reached:
     state = _until_done(job, _descend, _begin(job), judge)
     if job.judged and job.objective.size <= kinks.MOST_KINKED:
         state = update_if(_has(state, KINKED), lambda s: _judge_kink(job, s), state)
+    if job.judged:
+        state = update_if(state.blind, lambda s: _judge_blindness(job, s), state)
     return _finish(job, state)
 
 
@@ -170,7 +177,8 @@ def _finish_batches(
     progress = run.progress._replace(
         params=vector, objective=objective, risk=risk, steps=steps, passes=passes, status=status
     )
-    return _result(job, Flat(job.objective), progress)
+    flat = Flat(job.objective)
+    return _result(job, flat, progress, may_be_blind(flat))
 
 
 @compiled
