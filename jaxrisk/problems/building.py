@@ -35,6 +35,8 @@ class Data(NamedTuple):
     intercept: bool
     shape: tuple[int, ...]
     """Of one action."""
+    ranked: bool = True
+    """False if nobody will read the fit's rank."""
 
 
 def raw_design(data: Data, usable: Array | None = None) -> tuple[Design, Array]:

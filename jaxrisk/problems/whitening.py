@@ -1,21 +1,29 @@
 """The numerical column space, and coordinates in which an ill-conditioned problem is a round one."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrisk.parts.matrices import add_diagonal, diagonal, epsilon, equilibrated, inner, inverse_factor
+from jaxrisk.parts.matrices import (
+    add_diagonal,
+    cholesky,
+    diagonal,
+    epsilon,
+    equilibrated,
+    inner,
+    inverse_factor,
+)
 from jaxrisk.parts.precision import matmul
 from jaxrisk.parts.separable import Separable
 from jaxrisk.passes.design import Design
-from jaxrisk.passes.products import square
 from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
 
-# Singular values below this many ε of the largest are rounding. Exact duplicates gave at most a third of it.
-_RANK_ROUNDING = 32
+RANK_ROUNDING = 32
+"""Singular values below this many ε of the largest are rounding. Duplicates gave at most a third of it."""
+
 # Among more columns under `L1` or `Box`, few go free, and the decomposition would cost as much as the fit.
 _MOST_PARTLY_WHITENED = 256
 
@@ -28,7 +36,7 @@ class Basis(NamedTuple):
     live: Array
 
 
-def _storage_noise(design: Design) -> Array:
+def storage_noise(design: Design) -> Array:
     """The rounding error that each standardized column had before its center was taken off."""
     noise = epsilon(design) / 2 * jnp.abs(design.center) / design.scale
     return jnp.pad(noise, (0, int(design.intercept)))
@@ -38,7 +46,7 @@ def shows_full_rank(problem: Problem, hessian: Array, noise: float) -> Array:
     """Whether a Hessian, whose entries have this relative `noise`, proves that no column is redundant."""
     width = problem.design.width
     gram = jnp.trace(hessian.reshape(-1, width, len(hessian) // width, width), axis1=0, axis2=2)
-    return is_regular(gram, noise, _storage_noise(problem.design))
+    return is_regular(gram, noise, storage_noise(problem.design))
 
 
 def is_regular(gram: Array, noise: float, storage: Array) -> Array:
@@ -48,13 +56,11 @@ def is_regular(gram: Array, noise: float, storage: Array) -> Array:
     return ~jnp.isnan(inverse_factor(scaled - jnp.diag(margin))[-1, -1])
 
 
-def shows_independent_rows(design: Design) -> Array:
-    """For fewer rows than columns, whether their products prove that no kept row is redundant."""
-    rows = design.weighted_rows()
-    gram = square(rows.T)
-    sizes, storage = diagonal(gram), 16 * _storage_noise(design)
+def shows_independent_rows(design: Design, gram: Array, factors: Any = 1.0) -> Array:
+    """Whether the weighted rows' `gram`, of columns times `factors`, proves that no kept row is redundant."""
+    sizes, storage = diagonal(gram), 16 * storage_noise(design) * factors
     margin = 8 * HESSIAN_ROUNDING * epsilon(gram) * sizes.max() + inner(storage, storage)
-    return ~jnp.isnan(inverse_factor(add_diagonal(gram, jnp.where(design.weights > 0, -margin, 1)))[-1, -1])
+    return ~jnp.isnan(cholesky(add_diagonal(gram, jnp.where(design.weights > 0, -margin, 1)))[-1, -1])
 
 
 def _norms(matrix: Array) -> Array:
@@ -66,11 +72,11 @@ def _column_weights(design: Design, root: Array, strengths: Array) -> tuple[Arra
     """Each column's size, penalty included, and its reciprocal: 0 for one that varies by rounding alone."""
     norms = _norms(root)
     sizes = jnp.hypot(norms, strengths)
-    return sizes, jnp.where((norms > _storage_noise(design)) & (norms > 0), 1 / sizes, 0)
+    return sizes, jnp.where((norms > storage_noise(design)) & (norms > 0), 1 / sizes, 0)
 
 
 def _is_live(values: Array, noise: Array) -> Array:
-    return values > jnp.maximum(_RANK_ROUNDING * epsilon(values) * values.max(initial=0), noise)
+    return values > jnp.maximum(RANK_ROUNDING * epsilon(values) * values.max(initial=0), noise)
 
 
 def whitening(
@@ -90,7 +96,7 @@ def whitening(
         stacked = jnp.concatenate([matmul(stacked, span), (strengths * reciprocals)[:, None] * span])
     _, values, vectors = jnp.linalg.svd(stacked, full_matrices=False)
     vectors = vectors.T if span is None else matmul(span, vectors.T)
-    live = _is_live(values, _norms((_storage_noise(design) * reciprocals)[:, None] * vectors))
+    live = _is_live(values, _norms((storage_noise(design) * reciprocals)[:, None] * vectors))
     forward = reciprocals[:, None] * vectors * jnp.where(live, 1 / values, 0)[None]
     return Basis(forward, sizes[:, None] * vectors * jnp.where(live, values, 0)[None], live)
 

@@ -9,7 +9,6 @@ from jaxtyping import Array
 from jaxrisk.parts.control import choose, update_if
 from jaxrisk.parts.matrices import (
     add_diagonal,
-    damped_solver,
     epsilon,
     equilibrated,
     inner,
@@ -21,7 +20,7 @@ from jaxrisk.parts.precision import matmul
 from jaxrisk.problems import certificate
 from jaxrisk.problems.linear import HESSIAN_ROUNDING, Point, Problem
 from jaxrisk.problems.whitening import shows_full_rank
-from jaxrisk.solvers.active_set import minimize_quadratic
+from jaxrisk.solvers.active_set import face_solver, minimize_quadratic
 from jaxrisk.solvers.line_search import first_order
 
 # A damped model promises at most this many times what there is to gain.
@@ -107,8 +106,7 @@ def _mend(problem: Problem, model: Model, goal: Array, gradient: Array) -> Array
 
     def solve(parts: list) -> Array:
         residual, moving = parts
-        matrix = jnp.where(moving[:, None] & moving[None], hessian, jnp.diag(jnp.diagonal(hessian)))
-        return -damped_solver(matrix, model.error)(jnp.where(moving, residual, 0))
+        return -face_solver(hessian, model.error, moving)(residual)
 
     parts = penalty.least_subgradient(goal, gradient), ~penalty.at_kink(goal)
     return lax.map(solve, [a.reshape(-1, len(hessian)) for a in parts]).reshape(goal.shape)

@@ -1,4 +1,4 @@
-"""A path under `L1` or `Box`: quasi-Newton steps whose tableau goes on from each scale to the next."""
+"""Quasi-Newton steps under `L1` or `Box`. Along a path, their tableau goes on from each scale to the next."""
 
 import functools
 from typing import Any, NamedTuple
@@ -45,9 +45,8 @@ class _State(NamedTuple):
     length: Array
 
 
-def trailhead(problem: Problem) -> Trail:
-    """The trail at the null model, before any pass."""
-    params = problem.null.params
+def trailhead(problem: Problem, params: Array) -> Trail:
+    """The trail at `params`, before any pass."""
     zeros, unknown = jnp.zeros(params.size, params.dtype), jnp.full((), jnp.inf, params.dtype)
     # Only on moments is the tableau ever exact. Elsewhere it is a preconditioner, which needs few digits.
     dtype = params.dtype if isinstance(problem, Moments) else jnp.float32
@@ -147,7 +146,7 @@ class Course(NamedTuple):
 
 def set_course(problem: Moments, scale: Array) -> Course:
     """The course from the null model to the first `scale` of a penalty without L2."""
-    trail = _renewed(problem, trailhead(problem))
+    trail = _renewed(problem, trailhead(problem, problem.null.params))
     rates = trail.tableau.rates(problem.evaluate(problem.null.params).gradient)
     return Course(Walk(trail.tableau, trail.position, rates, jnp.ones((), rates.dtype), 0 * rates), scale)
 

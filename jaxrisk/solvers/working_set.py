@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxrisk.parts.matrices import equilibrated
+from jaxrisk.parts.matrices import epsilon, equilibrated
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.products import square
 from jaxrisk.passes.survey import pilot
@@ -90,7 +90,7 @@ def working_set(problem: Problem, progress: Progress, limits: Limits, size: int)
             columns = _chosen(priorities, rows, size)
             inner, start = _restricted(problem, point.params, columns), point.params[..., columns]
             # The outer gap is of first order in the gradient, so the inner fit goes to the rounding floor.
-            exact = Limits(jnp.finfo(start.dtype).tiny, _INNER_STEPS)
+            exact = Limits(epsilon(start) ** 1.5, _INNER_STEPS)
             return point.params.at[..., columns].set(
                 newton(inner, driver.begin(start, None), exact, patient=True).params
             )

@@ -19,7 +19,7 @@ class Family(NamedTuple):
     kinds: str
     dtype: str
     count: int
-    """How many of every 10,000 seeds it gets."""
+    """How many of every `SEEDS` it gets."""
     rows: int = ROWS
     columns: int = COLUMNS
     call: str = "bare"
@@ -73,13 +73,27 @@ FAMILIES = [
     Family("poisson", "net+box", "float32", 70, call="batch"),
     Family("logistic", "net+box", "float64", 60, call="path"),
     Family("softmax", "l2", "float32", 60, call="path"),
+    Family("squared", "l2", "float64", 100, rows=30, columns=80),
+    Family("outputs", "l2", "float32", 60, rows=30, columns=80),
+    Family("logistic", "l2", "float32", 100, rows=30, columns=80, weighted=False),
+    Family("poisson", "l2", "float64", 80, rows=30, columns=80),
+    Family("huber", "l2", "float64", 80, rows=30, columns=80),
+    Family("squared_hinge", "l2", "float32", 60, rows=30, columns=80),
+    Family("gamma", "l2", "float64", 40, rows=30, columns=80, intercept=False),
+    Family("pinball", "l2", "float64", 80, rows=30, columns=80),
+    Family("hinge", "l2", "float64", 60, rows=70, columns=100, weighted=False),
+    Family("squared", "net+box", "float64", 80, rows=150, columns=80),
+    Family("logistic", "l1", "float32", 60, rows=150, columns=80),
+    Family("logistic", "l2", "float64", 100, rows=2003, columns=8),
+    Family("squared", "l2", "float32", 100, rows=2003, columns=8),
 ]
 _BY_SEED = [family for family in FAMILIES for _ in range(family.count)]
+SEEDS = len(_BY_SEED)
 
 
 def family_of(seed):
     """Neighbouring seeds share a family, so a range of them compiles little."""
-    return _BY_SEED[seed % len(_BY_SEED)]
+    return _BY_SEED[seed % SEEDS]
 
 
 def _columns(family, random, digits):

@@ -346,18 +346,29 @@ def is_separated(case):
     return reached.sum() > 1e-6
 
 
-def has_faint_directions(case, result):
-    """Whether the fit's rank leaves out directions that the data have. They must be as faint as rounding."""
-    eps, case = np.finfo(result.objective.dtype).eps, case.kept()
+def _singular_values(case, eps):
+    """Of the standardized columns, relative to the largest, and the size of their rounding in storage."""
+    case = case.kept()
     z, center, scale = _standardized(case)
     z = z * np.sqrt(case.weights)[:, None]
     sizes = np.linalg.norm(z, axis=0) + 1e-100
     values = np.linalg.svd(z / sizes, compute_uv=False)
-    if result.rank is None or not (values[result.rank :] > 1e-15 * values[0]).any():
-        return False
     stored = (np.abs(center) / scale / sizes[:-1])[sizes[:-1] > 1e-100].max(initial=0)
-    assert values[result.rank] <= eps * (128 * values[0] + stored), f"rank {result.rank} with {values}"
-    return True
+    return values / (values[0] or 1), eps * stored / (values[0] or 1)
+
+
+def check_rank(case, result):
+    """It counts every direction that is clear of rounding, and none that is far below it."""
+    eps = np.finfo(result.objective.dtype).eps
+    values, stored = _singular_values(case, eps)
+    if result.rank is not None:
+        least, most = (values > 128 * eps + stored).sum(), (values > eps).sum()
+        assert least <= result.rank <= most, f"rank {result.rank} with {values}"
+
+
+def has_faint_directions(case, result):
+    """Whether the fit's rank leaves out directions that the data have."""
+    return result.rank is not None and (_singular_values(case, 0)[0][result.rank :] > 1e-15).any()
 
 
 def check_direction(case, direction):

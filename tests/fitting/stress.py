@@ -19,7 +19,7 @@ from scipy import sparse
 import jaxrisk as jxr
 from jaxrisk.passes import tiles
 from tests.fitting import reference
-from tests.fitting.families import SPARSE_SHARE, draw, draw_weights, family_of, spoiled
+from tests.fitting.families import SEEDS, SPARSE_SHARE, draw, draw_weights, family_of, spoiled
 
 _MEMBERS = 3
 _SCALES = np.array([64, 1, 1 / 64])
@@ -91,6 +91,7 @@ def _judge(case, result, remarks):
     elif wrong:
         assert status != jxr.Status.OK or not reference.is_separated(case), "OK on separated data"
     reference.check_gap(case, result, best)
+    reference.check_rank(case, result)
     assert status in (jxr.Status.OK, jxr.Status.NOT_ATTAINED), f"{status.name} with gap {result.gap}"
     if status == jxr.Status.NOT_ATTAINED:
         reference.check_direction(case, result.direction)
@@ -142,7 +143,7 @@ def check_seed(family, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, nargs="?", default=0)
-    parser.add_argument("stop", type=int, nargs="?", default=10_000)
+    parser.add_argument("stop", type=int, nargs="?", default=SEEDS)
     arguments, failed = parser.parse_args(), []
     for family, group in itertools.groupby(range(arguments.first, arguments.stop), family_of):
         seeds, began = list(group), time.process_time()

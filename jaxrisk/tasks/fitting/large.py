@@ -69,7 +69,7 @@ def _resume(run: Run, state: State, sums: tuple) -> tuple:
 @compiled
 def _end(data: Data, problem: Problem, progress: Progress, limits: Limits, moments: Any) -> tuple[Fit, Array]:
     if moments is None:
-        progress = quick.newton_ended(problem, progress, limits)
+        progress = quick.newton_ended(Plan(data), problem, progress, limits)
     else:
         progress = quick.solve_moments(summarized(problem, moments), progress, limits)
     return quick.ended(Plan(data), problem, progress)

@@ -18,16 +18,17 @@ from jaxrisk.tasks.fitting.substitute import traced_solver
 def _fit(loss: Any, sample: Sample, options: Options, ranked: bool = True) -> Fit:
     rows, offset = padded("fit", sample, options.offset)
     job = read_job(loss, rows, options._replace(offset=offset))
+    job = job if ranked else job._replace(data=job.data._replace(ranked=False))
     if not is_bare():
         return traced_solver()(job)
-    fit = solve(job, ranked=ranked)
+    fit = solve(job)
     if np.asarray(fit.status) != Status.OK:
         report(fit, job.data, rows, job.limits.tol)
     return trimmed(fit)
 
 
 def fit_unranked(loss: Any, x: Any, y: Any, *, weights: Any, **options: Any) -> Fit:
-    """`fit_linear`, whose `rank` is None where finding it would cost a stage of its own."""
+    """`fit_linear`, without the work of finding its `rank`."""
     return enter(_fit, loss, x, y, weights, Options.of(options), False)
 
 

@@ -19,15 +19,15 @@ from jaxrisk.parts.status import Status
 from jaxrisk.passes.tiles import even_size, tile_bytes
 from jaxrisk.problems.building import Data, build, build_beside
 from jaxrisk.problems.implicit import with_derivative
-from jaxrisk.problems.linear import Problem
 from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import Progress
 from jaxrisk.solvers.newton import newton
 from jaxrisk.tasks.fitting import solving
 from jaxrisk.tasks.fitting.plan import Method, Plan
-from jaxrisk.tasks.fitting.quick import concluded, is_pending, yielding
-from jaxrisk.tasks.fitting.result import UNKNOWN_RANK, Fit
+from jaxrisk.tasks.fitting.quick import concluded, is_pending, shown_rank, yielding
+from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.fitting.solving import Job
+from jaxrisk.tasks.fitting.stages import completed
 
 # Above this order, a member's own Hessians cost more than all its passes, so sharing those gains little.
 _MOST_SHARED_ORDER = 256
@@ -102,13 +102,6 @@ def attempted(job: Job, params: Array, valid: Array, solve: Callable, steps: int
     return yielding(solve, progress, job.limits, steps)
 
 
-def member_fit(job: Job, problem: Problem, progress: Progress) -> Fit:
-    """What a member reached."""
-    plan = Plan(job.data)
-    rank = jnp.where(progress.full_rank, plan.width, UNKNOWN_RANK) if plan.ranked else None
-    return concluded(plan, problem, progress, rank)
-
-
 @chunks.resumable(members_length)
 def side_by_side(
     members: Members, starts: Linear | None, stacked: bool, labels_vary: bool, chunk: chunks.Chunk | None
@@ -134,7 +127,7 @@ def side_by_side(
             problem = problem.replace(null=pooled.null._replace(risk=zero, reference=zero, escape=escape))
         solve, valid = functools.partial(newton, problem, patient=False), valid & (pooled_valid | labels_vary)
         progress = attempted(job, problem.penalty.project(params), valid, solve, _SHARED_STEPS)
-        return member_fit(job, problem, progress)
+        return concluded(plan, problem, progress, shown_rank(plan, problem, progress.full_rank))
 
     return in_lanes(one, (members.varying, starts) if stacked else members.varying, job.data, chunk)
 
@@ -170,8 +163,10 @@ def _finish_bare(members: Members, fits: Fit | None) -> Fit:
 
     def finish(index: int) -> Fit:
         nonlocal start
-        start = start if fits is None else as_start(jax.tree.map(lambda a: a[index], fits))
-        fit = _alone(members, jax.tree.map(lambda a: a[index], members.varying), start)
+        varying, fit = jax.tree.map(lambda a: a[index], (members.varying, fits))
+        if fit is not None and fit.status == Status.OK:
+            return completed(members.data(varying), fit, members.job.limits)
+        fit = _alone(members, varying, start if fit is None else as_start(fit))
         start = as_start(fit)
         return fit
 

@@ -12,15 +12,14 @@ from jaxtyping import Array
 
 from jaxrisk.parts import chunks
 from jaxrisk.parts.control import compiled, update_if
-from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.penalties import terms_of
 from jaxrisk.parts.precision import float_dtype, is_bare
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.root import gram_root
 from jaxrisk.problems.building import Data, build, standardized_penalty
-from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
+from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.moments import Moments, summarized
-from jaxrisk.problems.whitening import shows_full_rank, whitening
+from jaxrisk.problems.whitening import whitening
 from jaxrisk.solvers.driver import UNSURE, Limits, Progress
 from jaxrisk.solvers.homotopy import Course, Trail, homotopy, reckon, reckoned, set_course, trailhead
 from jaxrisk.solvers.newton import newton
@@ -30,11 +29,11 @@ from jaxrisk.tasks.fitting.members import (
     Members,
     attempted,
     in_lanes,
-    member_fit,
     members_length,
     solve_members,
 )
 from jaxrisk.tasks.fitting.plan import Method, Plan
+from jaxrisk.tasks.fitting.quick import concluded, shown_rank, unless_vague
 from jaxrisk.tasks.fitting.report import report_members, trimmed
 from jaxrisk.tasks.fitting.request import Options, enter, read_job
 from jaxrisk.tasks.fitting.result import Fit
@@ -43,8 +42,6 @@ from jaxrisk.tasks.fitting.solving import Job
 
 # Steps after which a member is left to go alone.
 _NEWTON_STEPS, _HOMOTOPY_STEPS, _LBFGS_STEPS = 50, 200, 1000
-# A Hessian is dense, however cheap a pass over sparse rows is.
-_MOST_SPARSE_ORDER = 800
 
 
 class Path(Fit):
@@ -91,7 +88,9 @@ def _by_homotopy(shared: _Shared, chunk: chunks.Chunk | None) -> Progress:
         progress = shared.attempt(problem, params, solve, _HOMOTOPY_STEPS)
         return trail, progress
 
-    return chunks.scan(chunk, step, trailhead(shared.problem), shared.members.varying)
+    return chunks.scan(
+        chunk, step, trailhead(shared.problem, shared.problem.null.params), shared.members.varying
+    )
 
 
 def _by_reckoning(shared: _Shared, chunk: chunks.Chunk | None) -> Progress:
@@ -133,8 +132,7 @@ def _method(data: Data) -> Callable | None:
     # With so few rows, every member's columns fit in the smallest working set.
     if plan.method is not Method.WORKING_SET or plan.count <= plan.working_sets[0]:
         return None
-    affordable = plan.square and (not plan.sparse or plan.order <= _MOST_SPARSE_ORDER or _is_summarized(data))
-    return _by_homotopy if affordable and plan.order == plan.outputs * plan.width else _by_lbfgs
+    return _by_homotopy if plan.affords_tableau or (_is_summarized(data) and plan.outputs == 1) else _by_lbfgs
 
 
 def _can_reckon(job: Job) -> bool:
@@ -160,17 +158,14 @@ def _along_path(members: Members, method: Callable, chunk: chunks.Chunk | None) 
     problem = summarized(problem) if summary else problem
     shared = _Shared(members, problem, valid)
     reached = method(shared, chunk)
-    if plan.ranked and method is not _by_newton:
-        hessian = problem.hessian(problem.null.params, True)
-        full_rank = shows_full_rank(problem, hessian, HESSIAN_ROUNDING * epsilon(hessian))
-        reached = reached._replace(full_rank=jnp.full(members.size, full_rank))
+    seen = method is _by_newton and plan.count >= plan.width
+    rank = shown_rank(plan, problem, reached.full_rank.any() if seen else None)
 
     def fit(scale: Array, progress: Progress) -> Fit:
         problem = shared.at(scale)
         if isinstance(problem, Moments):
-            vague = problem.is_vague(progress.params) & (progress.status == Status.OK)
-            progress = progress._replace(status=jnp.where(vague, UNSURE, progress.status))
-        return member_fit(job, problem, progress)
+            progress = unless_vague(problem, progress)
+        return concluded(plan, problem, progress, rank)
 
     return jax.vmap(fit)(members.varying, reached)
 

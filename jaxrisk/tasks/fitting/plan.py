@@ -18,14 +18,16 @@ FIRST_ORDER_STEPS = 10_000
 
 # The sizes of working sets, in columns. Each is tried only if it leaves out at least half of them.
 _WORKING_SETS = (120, 480, 2000)
-# A working set's columns are held as a dense array, of at most this many numbers.
+# A working set's columns, or all of a few rows, are held as a dense array of at most this many numbers.
 _WORKING_NUMBERS = 1 << 26
 # With many outputs and more parameters than this, one Hessian costs more than all the steps of L-BFGS.
 _COSTLY_ORDER = 1500
 # The same for sparse rows with any number of outputs, whose passes are cheap while their Hessians are not.
 _COSTLY_SPARSE_ORDER = 200
-# Up to this order, a Hessian is factored sooner than the span of a few rows is found.
-_CHEAP_ORDER = 600
+# A Hessian is dense, however cheap a pass over sparse rows is.
+_SPARSE_TABLEAU = 800
+# With more rows than this, factoring their products at each step costs more than all the steps of L-BFGS.
+_FEW_ROWS = 2048
 # Below this many entries of x, passes are so cheap that least squares is refined to the last digit.
 _REFINED_ENTRIES = 1 << 17
 # The most multiplications to spend on the rank of a fit that has no other use for it.
@@ -43,6 +45,7 @@ class Method(enum.Enum):
 
     NEWTON = enum.auto()
     MOMENTS = enum.auto()
+    ROW_SPACE = enum.auto()
     WORKING_SET = enum.auto()
     QUASI_NEWTON = enum.auto()
     CAREFUL = enum.auto()
@@ -62,7 +65,9 @@ class Plan:
         self.kinked = bool(kinds & {"l1", "lower"})
         self.shrunk = bool(kinds & {"l1", "l2"})
         self.sharp = is_sharp(loss)
-        self.smooth = not self.kinked and (loss.quadratic or not isinstance(loss, PiecewiseLoss))
+        self.piecewise = isinstance(loss, PiecewiseLoss) and not loss.quadratic
+        """Whether the loss's curvature jumps."""
+        self.smooth = not (self.kinked or self.piecewise)
         """Whether the objective has two derivatives everywhere."""
         self.proven = "other" not in kinds and not isinstance(loss, Undeclared)
         self.square = self.order <= MOST_PARAMETERS
@@ -75,11 +80,16 @@ class Plan:
             and 2 * size * self.order <= MOST_PARAMETERS * self.width
             and size * self.count <= _WORKING_NUMBERS
         ]
+        self.wants_rank = data.ranked
         self.method = self._method(loss.quadratic)
 
     def _method(self, quadratic: bool) -> Method:
         if not self.proven:
             return Method.QUASI_NEWTON
+        wide = self.count < self.width and not self.kinked
+        few = self.count <= _FEW_ROWS and self.entries <= _WORKING_NUMBERS and not self.sparse
+        if wide and few and self.shrunk and self.order == self.width:
+            return Method.ROW_SPACE
         if self.sharp:
             return Method.CAREFUL
         if self.working_sets:
@@ -88,9 +98,8 @@ class Plan:
         costly = self.shrunk and not self.kinked and self.order > affordable
         if costly or not self.square:
             return Method.QUASI_NEWTON
-        if self.count < self.width and not self.kinked:
-            direct = self.shrunk and self.smooth and self.order <= max(_CHEAP_ORDER, 4 * self.count)
-            return Method.NEWTON if direct else Method.CAREFUL
+        if wide:
+            return Method.NEWTON if self.shrunk and self.smooth else Method.CAREFUL
         return Method.MOMENTS if quadratic and self.count * self.width > _REFINED_ENTRIES else Method.NEWTON
 
     @property
@@ -98,9 +107,17 @@ class Plan:
         """Whether the fit reports its rank."""
         cost = self.count * self.width * min(self.count, self.width)
         cheap = cost <= (_CHEAP_SPARSE_RANK if self.sparse else _CHEAP_RANK)
-        return self.square and (
-            cheap or not (self.method is Method.WORKING_SET or (self.sparse and self.shrunk))
+        return (
+            self.wants_rank
+            and self.square
+            and (cheap or not (self.method is Method.WORKING_SET or (self.sparse and self.shrunk)))
         )
+
+    @property
+    def affords_tableau(self) -> bool:
+        """Whether `solvers/homotopy.py` can take all columns at once."""
+        affordable = _SPARSE_TABLEAU if self.sparse else MOST_PARAMETERS
+        return self.order <= affordable and self.order == self.outputs * self.width
 
     def step_seconds(self, *, hessian: bool = False) -> float:
         """Roughly how long a step takes that reads all rows once, and may build a `hessian` from them."""

@@ -8,16 +8,16 @@ from jaxtyping import Array
 
 from jaxrisk.parts.chunks import Chunk, Length, resumable
 from jaxrisk.parts.control import choose
-from jaxrisk.parts.losses.base import PiecewiseLoss
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
+from jaxrisk.passes.products import square
 from jaxrisk.passes.subset import subset_size
 from jaxrisk.problems.building import Data, build_whole, with_subset
-from jaxrisk.problems.linear import Problem
+from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
 from jaxrisk.problems.moments import Moments, summarized
 from jaxrisk.problems.whitening import shows_full_rank, shows_independent_rows
-from jaxrisk.solvers import driver, newton
+from jaxrisk.solvers import driver, newton, row_space
 from jaxrisk.solvers.driver import UNSURE, Limits, Progress
 from jaxrisk.solvers.newton_state import Run
 from jaxrisk.solvers.quasi_newton import quasi_newton
@@ -34,6 +34,8 @@ from jaxrisk.tasks.fitting.result import (
 # Steps after which a first method yields to the careful one, where there is a choice.
 _QUASI_NEWTON_STEPS = 300
 _NEWTON_STEPS = 40
+# Under a penalty on every column nothing runs off, and most of those steps are cheap ones of BFGS.
+_HELD_NEWTON_STEPS = 150
 
 
 def start(problem: Problem, init: Linear | None, limits: Limits, history: int | None) -> Progress:
@@ -75,7 +77,8 @@ def yielding(solve: Any, progress: Progress, limits: Limits, steps: int) -> Prog
 
 def newton_limits(problem: Problem, init: Linear | Fit | None, limits: Limits) -> Limits:
     """How far Newton's method may go in this stage."""
-    steps = _NEWTON_STEPS + (init.steps if isinstance(init, Fit) else 0)
+    steps = jnp.where(problem.attains | problem.may_separate, _NEWTON_STEPS, _HELD_NEWTON_STEPS)
+    steps += init.steps if isinstance(init, Fit) else 0
     return limits if problem.loss.quadratic else _capped(limits, steps)
 
 
@@ -86,12 +89,12 @@ def newton_run(plan: Plan, problem: Problem, init: Linear | Fit | None, limits: 
     return Run.of(problem, limits, patient=not plan.smooth, from_null=from_null)
 
 
-def newton_ended(problem: Problem, progress: Progress, limits: Limits) -> Progress:
+def newton_ended(plan: Plan, problem: Problem, progress: Progress, limits: Limits) -> Progress:
     """The record of a `newton_run`, with what it has left for a later stage."""
     if problem.loss.quadratic:
         return progress
     progress = _yielded(progress, limits)
-    if not is_piecewise(problem.loss):
+    if not plan.piecewise:
         return progress
     # Only the careful stage sees how far nearly redundant columns can lead, and finds the least norm.
     redundant, done = ~progress.full_rank & problem.has_free_columns, progress.status == Status.OK
@@ -104,7 +107,12 @@ def newton_ended(problem: Problem, progress: Progress, limits: Limits) -> Progre
 
 def solve_moments(moments: Moments, progress: Progress, limits: Limits) -> Progress:
     """Least squares, without reading the rows again."""
-    progress = newton.newton(moments, progress._replace(passes=progress.passes + 1), limits, patient=False)
+    progress = progress._replace(passes=progress.passes + 1)
+    return unless_vague(moments, newton.newton(moments, progress, limits, patient=False))
+
+
+def unless_vague(moments: Moments, progress: Progress) -> Progress:
+    """The record, handed on if its `OK` rests on a risk that the moments cannot resolve."""
     vague = moments.is_vague(progress.params) & (progress.status == Status.OK)
     return progress._replace(status=jnp.where(vague, UNSURE, progress.status))
 
@@ -116,6 +124,12 @@ def _solve_quickly(
         return progress.ending(True, UNSURE)
     if plan.method is Method.WORKING_SET:
         return working_set(problem, progress, limits, plan.working_sets[0])
+    if plan.method is Method.ROW_SPACE:
+        rows = row_space.read_rows(problem)
+        progress = progress._replace(full_rank=plan.ranked and row_space.are_independent(problem, rows))
+        return yielding(
+            functools.partial(row_space.in_row_space, problem, rows), progress, limits, _NEWTON_STEPS
+        )
     if plan.method is Method.QUASI_NEWTON:
         method = truncated_newton if plan.sparse and plan.proven and not plan.kinked else quasi_newton
         if not (plan.square and plan.proven):
@@ -125,7 +139,7 @@ def _solve_quickly(
     if plan.method is Method.MOMENTS:
         return solve_moments(summarized(problem), progress, limits)
     run = newton_run(plan, problem, init, newton_limits(problem, init, limits))
-    return newton_ended(problem, newton.solve(run, progress), limits)
+    return newton_ended(plan, problem, newton.solve(run, progress), limits)
 
 
 def concluded(plan: Plan, problem: Problem, progress: Progress, rank: Any) -> Fit:
@@ -162,24 +176,36 @@ def begun(
     """The problem without a subset, the start, and each row's loss under the null model."""
     plan = Plan(data)
     # A gap that forgives rounding must know each column's size, even if the pilot saw only one value.
-    exact = False if plan.smooth and plan.method is not Method.QUASI_NEWTON else None
+    strict = plan.method is Method.ROW_SPACE or (plan.smooth and plan.method is not Method.QUASI_NEWTON)
     problem, valid, losses = build_whole(
-        data, exact=exact, keep=keep and plan.method not in (Method.MOMENTS, Method.CAREFUL)
+        data,
+        exact=False if strict else None,
+        keep=keep and plan.method not in (Method.MOMENTS, Method.CAREFUL),
     )
     progress = to_progress(problem, init) if isinstance(init, Fit) else start(problem, init, limits, history)
     status = jnp.where(valid, progress.status, Status.INVALID).astype(jnp.int32)
     return problem, progress._replace(status=status), losses
 
 
+def shown_rank(plan: Plan, problem: Problem, full_rank: Array | None = None) -> Array | None:
+    """The rank if it is full, else `UNKNOWN_RANK`. Unless `full_rank` says which, a Gram matrix does."""
+    if not plan.ranked:
+        return None
+    design, wide = problem.design, plan.count < plan.width
+    if full_rank is None and wide:
+        full_rank = shows_independent_rows(design, square(design.weighted_rows().T))
+    elif full_rank is None:
+        gram = problem.matrix if isinstance(problem, Moments) else design.gram(sampled=True)
+        full_rank = shows_full_rank(problem, gram, HESSIAN_ROUNDING * epsilon(gram))
+    most = jnp.broadcast_to(design.weights > 0, plan.count).sum() if wide else plan.width
+    return jnp.where(full_rank, most, UNKNOWN_RANK)
+
+
 def ended(plan: Plan, problem: Problem, progress: Progress) -> tuple[Fit, Array]:
     """The fit, and whether it `is_pending`."""
-    if plan.ranked and plan.method is Method.QUASI_NEWTON:
-        gram = problem.design.gram(sampled=True)
-        progress = progress._replace(full_rank=shows_full_rank(problem, gram, 32 * epsilon(gram)))
-    rank = jnp.where(progress.full_rank, plan.width, UNKNOWN_RANK) if plan.ranked else None
-    if plan.ranked and plan.method is Method.NEWTON and plan.count < plan.width:
-        kept = jnp.broadcast_to(problem.design.weights > 0, plan.count).sum()
-        rank = jnp.where(shows_independent_rows(problem.design), kept, UNKNOWN_RANK)
+    blind = plan.method in (Method.QUASI_NEWTON, Method.WORKING_SET)
+    blind |= plan.method is Method.NEWTON and plan.count < plan.width
+    rank = shown_rank(plan, problem, None if blind else progress.full_rank)
     fit = concluded(plan, problem, progress, rank)
     return fit, is_pending(fit)
 
@@ -198,8 +224,3 @@ def quick_whole(
 def is_pending(fit: Fit) -> Any:
     """Whether a later stage has work to do."""
     return (fit.status < 0) | (fit.status != Status.INVALID) & (fit.rank is not None and fit.rank < 0)
-
-
-def is_piecewise(loss: Any) -> bool:
-    """Whether the loss's curvature jumps."""
-    return isinstance(loss, PiecewiseLoss) and not loss.quadratic

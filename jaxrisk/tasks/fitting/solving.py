@@ -41,11 +41,11 @@ class Job(NamedTuple):
     """False if the steps need no look at the objective."""
 
 
-def solve(job: Job, *, ranked: bool = True) -> Fit:
-    """The fit, without derivatives. `ranked` is as for `default_fit`."""
+def solve(job: Job) -> Fit:
+    """The fit, without derivatives."""
     data, solver, init, limits, history, watched = job
     if solver is None:
-        return default_fit(data, init, limits, history, ranked=ranked)
+        return default_fit(data, init, limits, history)
     tol = jnp.where(limits.tol > 0, _REFERENCE_MARGIN * jnp.minimum(limits.tol, 1e-5), _rounding_tol(data))
     best = default_fit(data, None, Limits(tol, np.int32(Plan(data).default_steps)), None)
     return named_fit(solver, data, init, limits, history, best, watched)

@@ -11,25 +11,27 @@ from jaxtyping import Array
 
 from jaxrisk.parts.chunks import Chunk, Length, resumable
 from jaxrisk.parts.control import choose, compiled, compiled_light, hastily, repeat, update_if
-from jaxrisk.parts.precision import matmul
+from jaxrisk.parts.precision import is_bare, matmul
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
 from jaxrisk.passes import root as roots
-from jaxrisk.passes.subset import subset_size
-from jaxrisk.problems import separation
+from jaxrisk.passes.storage.sharded import shard_count
+from jaxrisk.problems import redundancy, separation
 from jaxrisk.problems.building import Data, build
 from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.whitening import can_whiten, whitened, whitening
 from jaxrisk.solvers import newton
 from jaxrisk.solvers.driver import MISLED, UNSURE, Limits, Progress
+from jaxrisk.solvers.homotopy import homotopy, trailhead
 from jaxrisk.solvers.interior_point import interior_point
 from jaxrisk.solvers.newton_state import Run
 from jaxrisk.solvers.quasi_newton import quasi_newton
 from jaxrisk.solvers.working_set import working_set
 from jaxrisk.tasks.fitting.large import quick_fit
 from jaxrisk.tasks.fitting.plan import Method, Plan
-from jaxrisk.tasks.fitting.quick import concluded, is_pending, is_piecewise, length
+from jaxrisk.tasks.fitting.quick import concluded, is_pending, length, subset_rows, yielding
 from jaxrisk.tasks.fitting.result import (
+    UNKNOWN_RANK,
     UNPROVEN,
     Fit,
     as_direction,
@@ -40,6 +42,8 @@ from jaxrisk.tasks.fitting.result import (
 
 # Before so many steps, a fit shows too little of where it runs off to. It goes on to the second number.
 _RIPE, _PAUSE = 7, 11
+# Up to this order, a tableau of all columns was 3 to 10 times as fast as larger working sets.
+_TABLEAU_ORDER, _TABLEAU_STEPS = 2048, 200
 
 
 @resumable(length)
@@ -55,12 +59,28 @@ def _without_matrix(data: Data, fit: Fit, limits: Limits, size: int | None, chun
 
 
 @compiled
+def _by_tableau(data: Data, fit: Fit, limits: Limits) -> Fit:
+    plan = Plan(data)
+    problem, _ = build(data, exact=None, order=plan.order)
+    progress = to_progress(problem, fit)
+
+    def solve(progress: Progress, limits: Limits) -> Progress:
+        return homotopy(problem, trailhead(problem, progress.params), progress, limits)[0]
+
+    return concluded(plan, problem, yielding(solve, progress, limits, _TABLEAU_STEPS), fit.rank)
+
+
+@compiled
+def _with_sampled_rank(data: Data, fit: Fit) -> tuple[Fit, Array]:
+    rank, certain, passes = redundancy.sampled_rank(build(data, keep=False)[0].design)
+    return fit.replace(rank=jnp.where(certain, rank, UNKNOWN_RANK), passes=fit.passes + passes), ~certain
+
+
+@compiled
 def _survey(data: Data, fit: Fit) -> tuple[tuple, Array, Fit]:
     """A problem's arrays with exact statistics, the root of its Gram matrix, and the fit with its rank."""
     plan = Plan(data)
-    problem, _ = build(
-        data, exact=True, order=0 if is_piecewise(data.loss) or data.loss.quadratic else plan.order
-    )
+    problem, _ = build(data, exact=True, order=0 if plan.piecewise or data.loss.quadratic else plan.order)
     design = problem.design
     # Under L1 or Box there is little to whiten, so only the rank or a direction can need the root.
     needed = plan.ranked or not (plan.kinked and problem.attains)
@@ -81,7 +101,7 @@ def _solve_carefully(
     if can_whiten(problem, root):
         problem, basis = whitened(problem, root)
         progress = progress._replace(params=matmul(progress.params, basis.backward))
-    if is_piecewise(problem.loss):
+    if problem.attains and not problem.loss.quadratic:
         progress = interior_point(problem, progress, limits)
     else:
         # Separated rows run off by about one unit a step, so a young fit pauses for a search.
@@ -174,39 +194,43 @@ def _closed(fit: Fit) -> Fit:
     return fit.replace(status=jnp.where(fit.status < 0, Status.STALLED, fit.status).astype(jnp.int32))
 
 
-def default_fit(
-    data: Data, init: Linear | None, limits: Limits, history: int | None, *, ranked: bool = True
-) -> Fit:
-    """Fit by the fastest method that reaches a proof. `history` is the length to keep, if any.
+def completed(data: Data, fit: Fit, limits: Limits) -> Fit:
+    """A pending `fit`, with the proof or the rank that it lacks."""
+    plan, pending = Plan(data), np.True_
+    dense = not plan.sparse and shard_count(data.x) == 1
+    if plan.ranked and plan.shrunk and dense and redundancy.sample_size(plan.count, plan.width):
+        solved = (np.asarray(fit.status) if is_bare() else fit.status) >= 0
+        fit, pending = update_if(solved, lambda _: _with_sampled_rank(data, fit), (fit, pending))
+    return update_if(pending, lambda fit: _careful(data, fit, limits), fit)
 
-    A bare call that need not be `ranked` runs no stage for the sake of the rank alone.
-    """
+
+def default_fit(data: Data, init: Linear | None, limits: Limits, history: int | None) -> Fit:
+    """Fit by the fastest method that reaches a proof. `history` is the length to keep, if any."""
     plan = Plan(data)
-    arguments = plan, data, init, limits, history, ranked
+    arguments = plan, data, init, limits, history
     return hastily(_staged, *arguments) if plan.outputs == 1 and not plan.sparse else _staged(*arguments)
 
 
-def _staged(
-    plan: Plan, data: Data, init: Linear | None, limits: Limits, history: int | None, ranked: bool
-) -> Fit:
+def _staged(plan: Plan, data: Data, init: Linear | None, limits: Limits, history: int | None) -> Fit:
     fit, pending = quick_fit(data, init, limits, history)
-    if not ranked and np.asarray(pending) and np.asarray(fit.status) >= 0:
-        return fit.replace(rank=None)
 
     def go_on(fit: Fit) -> Fit:
         if plan.method is Method.WORKING_SET:
+            if plan.shrunk and plan.affords_tableau and plan.order <= _TABLEAU_ORDER:
+                fit = update_if(fit.status == UNSURE, lambda fit: _by_tableau(data, fit, limits), fit)
             for size in plan.working_sets[1:] + [None] * (not plan.square):
                 fit = update_if(fit.status == UNSURE, functools.partial(without_matrix, size), fit)
             return update_if(is_pending(fit), careful, fit) if plan.square else fit
-        if plan.method is Method.NEWTON and subset_size(data.x, plan.order):
+        if plan.method is Method.NEWTON and subset_rows(data, None):
             fit = update_if(fit.status == MISLED, lambda fit: quick_fit(data, fit, limits, history)[0], fit)
             return update_if(is_pending(fit), careful, fit)
-        return careful(fit)
+        return careful(fit) if plan.square else without_matrix(None, fit)
 
     def without_matrix(size: int | None, fit: Fit) -> Fit:
         return _without_matrix(data, fit, limits, size)
 
     def careful(fit: Fit) -> Fit:
-        return _careful(data, fit, limits)
+        return completed(data, fit, limits)
 
-    return update_if(pending, go_on, fit) if plan.square or plan.method is Method.WORKING_SET else fit
+    staged = plan.square or plan.method in (Method.WORKING_SET, Method.ROW_SPACE)
+    return update_if(pending, go_on, fit) if staged else fit

@@ -190,7 +190,9 @@ def _cross_validate(
         report_members(path, lambda _: (data, sample), job.limits.tol, lambda _: "the fit on all rows")
     if is_known(folds, data.y, data.weights):
         _check_folds(folds, count, data)
-    fits = _fold_fits(job._replace(history=None), scales, folds, count, path)
+    fits = _fold_fits(
+        job._replace(history=None, data=data._replace(ranked=False)), scales, folds, count, path
+    )
     risks = _held_out_risks(fits.predictor, loss if metric is None else metric, sample, data, folds, count)
     best_scale, fit = _choose(risks, scales, path, data._replace(x=None), folds)
     if is_bare() and np.isnan(risks).any():
@@ -201,7 +203,7 @@ def _cross_validate(
         )
     if is_bare():
         every = jax.tree.map(
-            lambda many, one: np.concatenate([many, one[None]]), fits, fit.replace(history=None)
+            lambda many, one: np.concatenate([many, one[None]]), fits, fit.replace(history=None, rank=None)
         )
 
         def name(index: int) -> str:
