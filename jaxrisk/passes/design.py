@@ -15,7 +15,6 @@ from jaxrisk.passes.batch import Batch
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards, sum_shards
-from jaxrisk.passes.storage.shared import Shared
 from jaxrisk.passes.storage.sparse import Centered, Sparse
 from jaxrisk.passes.storage.streamed import Streamed
 from jaxrisk.passes.tiles import Portion, Tile, even_size, map_tiles, sum_tiles, tile_bytes
@@ -27,6 +26,8 @@ GOLDEN = (5**0.5 - 1) / 2
 _KEPT_TILES = 4
 # A stored entry of a sparse matrix takes as long in a pass as this many dense ones.
 _SPARSE_COST = 3
+# In float64, this many tiles are added up without compensation, which saves compiling and loses a few ε.
+_PLAINLY_ADDED = 256
 _ROW_FIELDS = ("x", "labels", "offset", "weights", "subset", "kept", "values", "boost")
 
 
@@ -142,7 +143,7 @@ class Design:
             take, (self.labels, self.offset, self.weights, self.kept, self.values, self.boost)
         )
         kept = weights > 0 if kept is None else kept
-        if reused and isinstance(self.x, Shared) and isinstance(index, Tile):
+        if reused and isinstance(self.x, Stored) and isinstance(index, Tile):
             z: Any = self.x.copy_tile(index)
         else:
             z = self.x if self.sparse and index is None else take(self.x)
@@ -245,7 +246,8 @@ class Design:
                 batch = self.batch(index)._replace(boost=boost)
             return term(batch if tile.fresh is None else batch._replace(weights=batch.weights * tile.fresh))
 
-        return sum_tiles(part, count, size, self.portion, compensated=self.dtype != jnp.float64)
+        exact = self.dtype != jnp.float64 or count > _PLAINLY_ADDED * size
+        return sum_tiles(part, count, size, self.portion, compensated=exact)
 
     def map(self, function: Callable[[Batch], Any], *, work: int = 1, dense: bool = False) -> Any:
         """`function(batch)` for all rows, joined along the first axis."""

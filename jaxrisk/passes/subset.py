@@ -13,7 +13,7 @@ from jaxrisk.passes.design import GOLDEN, Design, Subset, is_small
 from jaxrisk.passes.products import weighted_square
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.sharded import map_shards
-from jaxrisk.passes.survey import PILOT_ROWS, pilot
+from jaxrisk.passes.survey import PILOT_ROWS, pilot, pilot_extremes
 
 # A subset holds at least this many rows, this many for each parameter, and one row in this many.
 _FEWEST_ROWS = 2048
@@ -59,7 +59,7 @@ def outlook(design: Design) -> Outlook:
     if design.sparse:
         return Outlook(None, None, True)
     rows = pilot(design)
-    extremes = jnp.abs(rows.z).max(axis=0)
+    extremes = pilot_extremes(design)
     unusual = ((extremes == 0) | (extremes > _ORDINARY)).any()
     if 3 * design.width > len(rows.z):
         return Outlook(extremes == 0, None, unusual)

@@ -51,16 +51,21 @@ def standardized(design: Design) -> Design:
     return _standardized(design, design.sum(Batch.moments))
 
 
-def faintness(raw: Design, scale: Array) -> Array:
-    """Each column's (scale / the typical difference between rows)², if its outliers dwarf the rest.
-
-    It is 0 for ordinary columns. Where outliers have no loss, the curvature is smaller by this factor.
-    """
+def _log_gaps(raw: Design, scale: Array) -> Array:
+    """Each column's mean log of the differences between rows of the pilot, in units of `scale`."""
     rows = pilot(raw)
     gaps = jnp.abs(rows.z[1:] - rows.z[:-1])[:, : len(scale)] / scale[None]
     kept = rows.weights > 0
     counted = (gaps > 0) & (kept[1:] & kept[:-1])[:, None]
-    logs = jnp.where(counted, jnp.log(gaps), 0).sum(axis=0) / jnp.maximum(counted.sum(axis=0), 1)
+    return jnp.where(counted, jnp.log(gaps), 0).sum(axis=0) / jnp.maximum(counted.sum(axis=0), 1)
+
+
+def faintness(raw: Design, design: Design) -> Array:
+    """Each column's (scale / the typical difference between rows)², if its outliers dwarf the rest.
+
+    It is 0 for ordinary columns. Where outliers have no loss, the curvature is smaller by this factor.
+    """
+    logs = design.batch(None).z.log_gaps() if design.sparse else _log_gaps(raw, design.scale)
     factor = jnp.minimum(jnp.exp(-2 * logs), jnp.finfo(raw.dtype).max)
     return jnp.where(factor > _ORDINARY_FAINTNESS, factor, 0).astype(raw.dtype)
 

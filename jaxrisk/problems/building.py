@@ -180,7 +180,7 @@ def build_whole(data: Data, *, exact: Any = False, keep: bool = True) -> tuple[P
 
     loss = data.loss
     flat = loss.binary or not isinstance(loss, PiecewiseLoss)
-    forgiving = flat and (exact is True or (exact is None and not design.sparse))
+    forgiving = flat and exact is not False
     exact = False if design.sparse else exact
     wanted = (survey.pilot_extremes(design) == 0).any() if exact is None else exact
     center, scale = update_if(wanted, refine, (design.center, design.scale))
@@ -188,7 +188,7 @@ def build_whole(data: Data, *, exact: Any = False, keep: bool = True) -> tuple[P
     design = design.kept_if_small() if keep else design
     penalty = standardized_penalty(data, design)
     null, losses = _null(data.loss, design, penalty, data.shape)
-    null = null._replace(faintness=survey.faintness(raw, scale)) if forgiving else null
+    null = null._replace(faintness=survey.faintness(raw, design)) if forgiving else null
     return Problem(data.loss, design, penalty, null, other_terms(data.penalty)), valid & penalty.valid, losses
 
 

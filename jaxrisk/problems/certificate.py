@@ -141,7 +141,7 @@ def _with_outliers(problem: Problem, point: Point, allowance: Array, forgiven: A
     if null.faintness is None:
         return allowance
     faintness = null.faintness.max(initial=0)
-    stiffness = jnp.where(null.curvature > 0, null.curvature, point.steepness**2 / point.risk)
+    stiffness = problem.stiffness(point)
     squares = jnp.sum(forgiven * forgiven) + (2 * epsilon(point.risk) * point.steepness) ** 2
     # The curvature that is left may be far below that of the null model.
     allowance += jnp.where((faintness > 0) & (squares > 0), 32 * faintness * (squares / stiffness), 0)

@@ -213,6 +213,10 @@ class Problem(Lean):
         )
         return Point(params, risk, objective.astype(risk.dtype), gradient, steepness, rounding)
 
+    def stiffness(self, point: Point) -> Array:
+        """A typical curvature of the loss or, if it has none, that of a parabola as high and as steep."""
+        return jnp.where(self.null.curvature > 0, self.null.curvature, point.steepness**2 / point.risk)
+
     def reach(self, params: Array) -> Array:
         """The size of the terms that add up to an action, to which its rounding error is proportional."""
         terms = params * jnp.broadcast_to(self.design.sizes, params.shape)

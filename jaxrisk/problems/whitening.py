@@ -115,8 +115,12 @@ def _solution_span(problem: Problem, root: Array, strengths: Array) -> Array | N
     sizes, reciprocals = _column_weights(problem.design, root, strengths)
     rows = root.T * reciprocals[:, None]
     freedom = jnp.minimum(sizes / strengths, jnp.finfo(root.dtype).max ** 0.4) ** 2
-    parts = [_graded_span(rows, jnp.where(strengths > 0, freedom, 0)), rows * (strengths == 0)[:, None]]
-    return _orthonormal(jnp.concatenate(parts, axis=1) * (reciprocals > 0)[:, None])
+    parts = _graded_span(rows, jnp.where(strengths > 0, freedom, 0)), rows
+    # Each on its own: a faint direction of the free columns would gather rounding from the penalized ones.
+    masks = (((reciprocals > 0) & own)[:, None] for own in (strengths > 0, strengths == 0))
+    return jnp.concatenate(
+        [mask * _orthonormal(mask * a) for a, mask in zip(parts, masks, strict=True)], axis=1
+    )
 
 
 def _graded_span(rows: Array, factors: Array) -> Array:

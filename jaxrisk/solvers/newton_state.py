@@ -28,6 +28,8 @@ class Run(NamedTuple):
     """Whether to go on through singular Hessians, and not leave them to a more careful solver."""
     from_null: bool
     """Whether the run starts at the null model, and knows its objective."""
+    separated: Any = False
+    """Whether it is already known that no minimizer exists."""
 
     @classmethod
     def of(cls, problem: Problem, limits: Limits, *, patient: bool, from_null: bool = False) -> "Run":

@@ -39,7 +39,7 @@ def _judged(run: Run, state: State, stagnant: Array, running_off: Any) -> State:
         exists = gap < jnp.inf
     gap = jnp.fmin(gap + point.rounding, progress.gap)
     done = driver.is_close(problem, point, gap, run.limits, stagnant)
-    done &= exists | ~jnp.asarray(problem.may_separate) | (run.patient and settled | stagnant)
+    done &= exists | run.separated | ~jnp.asarray(problem.may_separate) | (run.patient and settled | stagnant)
     progress = progress._replace(gap=gap, exists=exists, passes=progress.passes + run.passes(run.share))
     if run.tiny:
         # Where a pass costs next to nothing, one more step about doubles the digits of the parameters.

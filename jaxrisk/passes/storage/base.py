@@ -25,6 +25,10 @@ class Stored(eqx.Module):
         """The rows of `tile`, as a dense array."""
         return self.take(tile.start + jnp.arange(tile.size))
 
+    def copy_tile(self, tile: Tile) -> Array:
+        """As `take_tile`, for rows that several kernels will read."""
+        return self.take_tile(tile)
+
     def expecting(self, index: Array) -> Array:
         """`index`, after preparing to read those rows again and again."""
         return index

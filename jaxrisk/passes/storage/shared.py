@@ -41,7 +41,7 @@ class Shared(Stored):
         return jnp.where(outer[:, None], take_rows(jnp.asarray(self.ends), place), rows)
 
     def copy_tile(self, tile: Tile) -> Array:
-        """As `take_tile`, which XLA turns into three copies if several kernels read the rows."""
+        # XLA would turn `take_tile` into three copies.
         (count, width), edge = self.shape, len(self.ends) // 2
         if self.strides != (width, 1) or tile.size * width > len(self.inner):
             return self.take_tile(tile)

@@ -9,6 +9,9 @@ from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.storage.base import Stored, take_rows
 from jaxrisk.passes.storage.packets import Packets
 
+# Entries within this many ε of each other are equal but for rounding.
+_TIED = 4
+
 
 class Sparse(Stored):
     """A matrix with at most one entry in each place, held by rows and, for a fit, by columns too."""
@@ -96,6 +99,16 @@ class Centered(Stored):
         first, second, size = map(total, (jnp.positive, jnp.square, jnp.abs))
         whole = self.common * self._masked(weights).sum()
         return jnp.stack([first + whole, second + self.common * (2 * first + whole), size + jnp.abs(whole)])
+
+    def log_gaps(self) -> Array:
+        """Each stored column's mean log of how far an entry lies from 0 or, if nearer, from the one before."""
+        stored = self.columns
+        values, lines = stored.values.reshape(-1), jnp.repeat(stored.lines, stored.values.shape[1])
+        sizes, gaps = jnp.abs(values), jnp.abs(values - jnp.roll(values, 1))
+        apart = (lines == jnp.roll(lines, 1)) & (gaps > _TIED * jnp.finfo(self.dtype).eps * sizes)
+        gaps = jnp.where(apart, jnp.minimum(gaps, sizes), sizes).reshape(stored.values.shape)
+        logs = stored.with_values(jnp.log(jnp.where(gaps > 0, gaps, 1))).add_up(lambda e: e.values)
+        return logs / jnp.maximum(stored.add_up(lambda e: (e.values != 0).astype(self.dtype)), 1)
 
     def row_squares(self) -> Array:
         """Each row's sum of squares, of its stored entries."""

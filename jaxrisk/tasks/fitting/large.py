@@ -75,9 +75,9 @@ def _end(data: Data, problem: Problem, progress: Progress, limits: Limits, momen
     return quick.ended(Plan(data), problem, progress)
 
 
-def _suits(data: Data, init: Linear | Fit | None) -> bool:
+def _suits(plan: Plan, data: Data, init: Linear | Fit | None) -> bool:
     """Whether the work is mostly passes over rows that are not worth keeping."""
-    plan, large = Plan(data), not is_small(data.x.shape, float_dtype(data.x))
+    large = not is_small(data.x.shape, float_dtype(data.x))
     if plan.method is Method.MOMENTS:
         return large and plan.width <= _WIDEST_MOMENTS
     return plan.method is Method.NEWTON and (large or quick.subset_rows(data, init) > 0)
@@ -87,9 +87,8 @@ def quick_fit(
     data: Data, init: Linear | Fit | None, limits: Limits, history: int | None
 ) -> tuple[Fit, Array]:
     """The quick stage from a start, or from a fit that has begun. The flag says whether it is pending."""
-    if (cores := core_count(data.x)) == 1 or not _suits(data, init):
+    if (cores := core_count(data.x)) == 1 or not _suits(plan := Plan(data), data, init):
         return quick.quick_whole(data, init, limits, history)
-    plan = Plan(data)
     (design, penalty, null), progress, (losses, seen) = _begin(data, init, limits, history)
     problem = Problem(data.loss, design.replace(x=data.x), penalty, null)
 

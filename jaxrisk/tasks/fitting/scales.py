@@ -46,8 +46,7 @@ def _scale_range(data: Data, fit: Fit | None) -> tuple[Array, Array]:
     point = problem.evaluate(params)
     slopes = jnp.abs(point.gradient - 2 * l2 * params)
     zeroing = jnp.where(l1 > 0, slopes / l1, 0).max(initial=0) * (1 + epsilon(l1) ** 0.5)
-    stiffness = jnp.where(problem.null.curvature > 0, problem.null.curvature, point.steepness**2 / point.risk)
-    ratios = jnp.where(l2 > 0, stiffness / l2, jnp.nan)
+    ratios = jnp.where(l2 > 0, problem.stiffness(point) / l2, jnp.nan)
     by_l2 = jnp.nanmax(ratios) * _L2_RANGE[0], jnp.nanmin(ratios) * _L2_RANGE[1]
     ends = jnp.where(zeroing > 0, jnp.stack([zeroing, zeroing * _WEAKEST_L1]), jnp.stack(by_l2))
     ends = jnp.where(jnp.isfinite(ends) & (ends > 0), ends, jnp.array([1, _WEAKEST_L1], ends.dtype))

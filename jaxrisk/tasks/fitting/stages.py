@@ -113,7 +113,9 @@ def _solve_carefully(
             & (limits.tol > 0)
         )
         limits = limits._replace(max_steps=jnp.where(pausing, _PAUSE, limits.max_steps))
-        progress = newton.solve(Run.of(problem, limits, patient=True), progress)
+        progress = newton.solve(
+            Run.of(problem, limits, patient=True)._replace(separated=is_separated(fit)), progress
+        )
         progress = progress._replace(
             status=jnp.where(pausing & (progress.status == Status.MAX_STEPS), UNSURE, progress.status)
         )
