@@ -169,13 +169,12 @@ def among_finite(total: Array, finite_total: Array, finite_share: Array) -> Arra
 
 def _among_finite_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     total, finite_total, share = primals
-    if isinstance(tangents[2], SymbolicZero):
-        return among_finite(*primals), tangents[0]
     share = jnp.where(share == 0, 1, share)
+    undiluted = lax.stop_gradient(share) / share
+    if isinstance(tangents[2], SymbolicZero):
+        return among_finite(*primals), tangents[0] * with_derivative_of(jnp.ones_like(share), undiluted)
     change = tangents[0] - finite_total / share * tangents[2]
-    return among_finite(*primals), change * jnp.where(
-        total > -jnp.inf, lax.stop_gradient(share) / share, jnp.nan
-    )
+    return among_finite(*primals), change * jnp.where(total > -jnp.inf, undiluted, jnp.nan)
 
 
 among_finite.defjvp(_among_finite_jvp, symbolic_zeros=True)

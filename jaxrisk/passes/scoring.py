@@ -19,6 +19,7 @@ from jaxrisk.parts.precision import float_dtype, is_bare, matmul
 from jaxrisk.parts.predictors import Linear, itself
 from jaxrisk.passes.blocks import first_kept, map_blocks, row_bytes, row_count, sum_blocks
 from jaxrisk.passes.labels import label_marks
+from jaxrisk.passes.returning import returning
 from jaxrisk.passes.rows import Summary, among_finite, replace_removed, tile_losses, weigh, with_derivative_of
 from jaxrisk.passes.storage.base import is_stored
 from jaxrisk.passes.storage.sharded import map_shards, shard_count
@@ -70,8 +71,12 @@ def _spare_row(x: Any, kept: Array | None) -> Any:
     return None if kept is None or isinstance(x, Sparse) else first_kept(x, kept)
 
 
+def _is_finite(actions: Array) -> Array:
+    return jnp.isfinite(actions).reshape(len(actions), -1).all(axis=1)
+
+
 def _sparse_actions(linear: Linear, x: Sparse, kept: Array | None) -> Array:
-    """(rows, ...) for one predictor or many, with a derivative that removed rows cannot reach."""
+    """(rows, ...) for one predictor or many, with a derivative that no NaN in a removed row can reach."""
     coef = jnp.asarray(linear.coef)
     coef = coef.astype(float_dtype(coef, x))
     # A coefficient that is not finite spoils the zeros of its column too.
@@ -79,7 +84,7 @@ def _sparse_actions(linear: Linear, x: Sparse, kept: Array | None) -> Array:
     product = x.times(matrix := jnp.moveaxis(coef, -1, 0), None)
     if kept is not None:
         # A removed row keeps its action, which the derivative in its weight needs.
-        product = with_derivative_of(lax.stop_gradient(product), x.times(matrix, kept))
+        product = with_derivative_of(lax.stop_gradient(product), x.times(matrix, kept | _is_finite(product)))
     return product + intercept[None]
 
 
@@ -137,10 +142,16 @@ def _weighted_sum(predictor: Any, loss: Any, sample: tuple, shares: Array, spare
 
     def weighted(tile: Tile) -> list[Array]:
         x, y, kept = tile.take(sample)
-        values = tile_losses(predictor, loss, replace_removed(x, kept, spare), y, kept)
+
+        def score(rows: Array) -> Array:
+            return tile_losses(predictor, loss, replace_removed(x, rows, spare), y, rows)
+
+        values = score(kept)
         parts, given = tile.take(shares).astype(values.dtype), _raw_losses(predictor, loss, x, y)
         terms, finite = weigh(parts, values, kept, given), jnp.isfinite(given)
-        return [total(a, tile) for a in (terms, jnp.where(finite, terms, 0), jnp.where(finite, parts, 0))]
+        sums = [total(a, tile) for a in (terms, jnp.where(finite, terms, 0), jnp.where(finite, parts, 0))]
+        removed = finite & ~kept & (True if tile.fresh is None else tile.fresh)
+        return [sums[0] + returning(score, removed, parts), *sums[1:]]
 
     def summarized(tile: Tile) -> Array:
         x, y, kept = tile.take(sample)
@@ -169,7 +180,7 @@ def _raw_losses(predictor: Any, loss: Any, x: Any, y: Any) -> Array:
 
 @jax.custom_jvp
 def _masked_product(x: Array, coef: Array, kept: Array) -> Array:
-    """x @ coefᵀ, with a derivative that rows which are not kept cannot reach, and no copy of `x`."""
+    """x @ coefᵀ, with a derivative that no NaN in a removed row can reach, and no copy of `x`."""
     return matmul(x, coef.T)
 
 
@@ -179,7 +190,7 @@ def _masked_product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     def cleaned(coef: Array) -> Array:
         def part(tile: Tile) -> Array:
-            return matmul(jnp.where(tile.take(kept)[:, None], tile.take(x), 0), coef.T)
+            return matmul(jnp.where(tile.take(kept | _is_finite(product))[:, None], tile.take(x), 0), coef.T)
 
         return map_tiles(part, len(x), _tile_rows(row_bytes(x), x))
 

@@ -183,6 +183,11 @@ def may_be_blind(flat: Flat) -> Array:
 
 def has_soft_direction(flat: Flat, point: Point, slopes: Array) -> Array:
     """Whether some parameters all but cancel. The Newton step for a random gradient is then mostly theirs."""
-    probe = units_of(slopes) * np.random.default_rng(0).normal(size=len(slopes)).astype(flat.dtype)
-    found = newton(flat, point._replace(gradient=probe), slopes, lambda _: jnp.inf)
-    return ~(found.softness > epsilon(slopes) ** 0.5)
+    draws = np.random.default_rng(0).normal(size=len(slopes)).astype(flat.dtype)
+
+    def softness(slopes: Array) -> Array:
+        probe = point._replace(gradient=units_of(slopes) * draws)
+        return newton(flat, probe, slopes, lambda _: jnp.inf).softness
+
+    # A steep slope may tell of a parameter's unit, or only of a distant start.
+    return ~(lax.map(softness, jnp.stack([slopes, jnp.ones_like(slopes)])) > epsilon(slopes) ** 0.5).any()

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import jaxrisk as jxr
 from jaxrisk.losses import Absolute, Logistic, Pinball, Squared
@@ -138,6 +139,19 @@ def test_one_huge_entry_hides_nothing_from_the_gap(name, kinds, dtype):
         assert result.gap < 0.01 if result.status == jxr.Status.OK else size > np.finfo(dtype).eps ** -0.4
         error = reference.objective_of(spoiled, result) - reference.objective_of(spoiled, others)
         assert float(error) <= float(result.gap), (row, size)
+
+
+@pytest.mark.slow
+def test_one_huge_sparse_entry_hides_nothing_from_the_gap():
+    case = plain("logistic", signal=2.0).replace(kinds="l1", l1=1e-4, weights=None)
+    x = np.c_[(2 * case.y - 1 + 2 * case.x[:, 0]) * (np.arange(ROWS) % 4 > 0), case.x[:, 1:]]
+    others = fit(case.replace(x=x, weights=1.0 * (np.arange(ROWS) != 1)))
+    x[1, 0] = 1e9 * (2 * case.y[1] - 1)
+    spoiled = case.replace(x=x).astype(np.float32)
+    result = fit(spoiled.replace(x=sparse.csr_array(spoiled.x)))
+    assert reference.objective_of(spoiled, result) - reference.objective_of(spoiled, others) <= float(
+        result.gap
+    )
 
 
 def test_a_missing_class_is_named():

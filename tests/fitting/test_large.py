@@ -71,14 +71,28 @@ def test_cores_share_the_rows(name, monkeypatch):
         fit(case)
 
 
-@pytest.mark.parametrize("name", ["logistic", "squared"])
+@pytest.mark.parametrize("name", ["logistic", "squared", pytest.param("hinge", marks=pytest.mark.slow)])
 def test_a_penalty_settles_more_columns_than_rows(name):
     case = plain(name, rows=8, columns=30).replace(kinds="l2", l2=0.01)
     for weights in (np.ones(8), np.arange(8.0) % 4):
         case = case.replace(weights=weights)
         result = fit(case)
         check(case, result)
-        assert result.rank == np.count_nonzero(weights)
+        assert result.rank == np.count_nonzero(weights) and result.passes < 12
+    start = jxr.Linear(result.predictor.coef + 0.01 * case.x[0], result.predictor.intercept)
+    check(case, fit(case, init=start))
+
+
+def test_a_few_rows_and_a_pass_give_the_rank_of_redundant_columns():
+    case = plain("squared", rows=2003, columns=8).replace(kinds="l2", l2=0.01, weights=None)
+    levels = np.arange(2003) % 3
+    levels[1001] = 3
+    x = np.c_[case.x[:, :3], levels[:, None] == np.arange(4), case.x[:, :3].sum(axis=1)]
+    once, faintly = x.copy(), x.copy()
+    once[1500, -1] += 1
+    faintly[:, -1] += 1e-11 * case.x[:, 3]
+    for rows, rank in ((x, 7), (once, 8), (faintly, 8)):
+        assert fit(case.replace(x=rows)).rank == rank
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ SEEDS = {
     "every row at its kink": 7306,
     "a timestamp in a wide ridge": 8424,
     "rows that miss separation by 1e-10": 8987,
+    "free columns that interpolate and separate": 10269,
+    "a faint direction among a wide fit's free columns": 10392,
 }
 
 
@@ -46,6 +48,13 @@ def test_random_problems(name, kinds):
 def test_enough_rows_for_bold_steps():
     for seed in range(10):
         check_seed(Family("hinge", "", "float64", 0, rows=1200, columns=6), seed)
+
+
+@pytest.mark.parametrize("place", [-10, -6, -4, -1])
+@pytest.mark.slow
+def test_wide_fits_large_supports_and_sampled_ranks(place):
+    for seed in first_seeds(FAMILIES[place], 9):
+        assert not check_seed(family_of(seed), seed)
 
 
 @pytest.mark.slow

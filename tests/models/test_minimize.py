@@ -52,8 +52,25 @@ def test_ok_means_stationary_at_any_scale(dtype):
 @pytest.mark.slow
 def test_a_direction_that_the_hessian_loses_in_rounding_is_not_flat():
     t = np.linspace(-1, 1, 50, dtype=np.float32)
-    with pytest.warns(jxr.RiskWarning, match="center.*STALLED"):
+    with pytest.warns(jxr.RiskWarning, match="STALLED"):
         jxr.minimize(lambda p: jnp.mean((p[0] * (t + 1e6) + p[1] - t) ** 2), [0, 0])
+
+
+@pytest.mark.parametrize("columns", [2, 40])
+@pytest.mark.slow
+def test_a_column_far_from_0_is_found_in_a_closure_but_labels_may_lie_there(columns):
+    z = np.random.default_rng(0).normal(size=(200, columns)).astype(np.float32)
+    far = z + np.float32(3e5) * (np.arange(columns) == 0)[None]
+
+    @jax.jit
+    def logistic(params):
+        return jnp.logaddexp(0, -np.sign(z[:, 0] + z[:, 1]) * (far @ params[1:] + params[0])).mean()
+
+    with pytest.warns(jxr.RiskWarning, match="Subtract its mean.*STALLED"):
+        jxr.minimize(logistic, jnp.zeros(columns + 1))
+    mean = jxr.minimize(lambda p, y: jnp.mean((p[None] - y) ** 2), jnp.zeros(columns), args=(far,))
+    assert mean.status == Status.OK
+    np.testing.assert_allclose(mean.params, far.mean(axis=0, dtype=float), rtol=1e-6, atol=0.1)
 
 
 def test_bad_starts():

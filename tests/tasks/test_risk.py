@@ -195,13 +195,48 @@ def test_second_derivatives_in_the_weights_are_right():
     close(hessian(weights), -np.add.outer(values - 3.5, values - 3.5) / 16)
 
 
-def test_the_gradient_is_differentiated_in_positive_weights():
-    x, weights = np.array([[1.0], [2.0], [3.0], [NAN]]), np.array([1.0, 2.0, 1.0, 0.0])
+def test_the_gradient_is_differentiated_in_weights():
+    x, weights = np.array([[1.0], [2.0], [3.0], [NAN], [6.0]]), np.array([1.0, 2.0, 1.0, 0.0, 0.0])
 
     def slope(weights):
         return jax.grad(lambda m: jxr.empirical_risk(m, itself, x, None, weights=weights))(jxr.Linear([1.0]))
 
-    close(jax.jit(jax.grad(lambda w: slope(w).coef[0]))(weights)[:3], [-0.25, 0, 0.25])
+    close(jax.jit(jax.grad(lambda w: slope(w).coef[0]))(weights), [-0.25, 0, 0.25, 0, 1])
+
+
+@pytest.mark.parametrize("way", ["linear", "closure", "ensemble", "actions", "no derivative at 0"])
+@pytest.mark.slow
+def test_mixed_derivatives_let_a_removed_row_come_back(way, sample):
+    x, y, _ = sample
+    dirty, labels, weights = (np.float32(a) for a in with_removed_rows(*sample))
+    if way == "no derivative at 0":
+        dirty[2] = 0
+
+    def risk(coef, weights):
+        if way == "actions":
+            return jxr.risk(LOGISTIC, np.float32(x) @ coef + 0 * dirty.sum(axis=1), labels, weights=weights)
+        if way == "ensemble":
+            return jxr.empirical_risks(
+                [opaque(-coef), opaque(coef)], LOGISTIC, dirty, labels, weights=weights
+            )[1]
+        predictor = {
+            "linear": jxr.Linear(coef),
+            "closure": lambda row: coef @ row,
+            "no derivative at 0": lambda row: coef @ row + 0 * jnp.sqrt((coef @ row) ** 2),
+        }[way]
+        return jxr.empirical_risk(predictor, LOGISTIC, dirty, labels, weights=weights)
+
+    def mixed(*arguments):
+        outer = [jacobian(jax.grad(risk, 0), 1)(*arguments).T for jacobian in (jax.jacfwd, jax.jacrev)]
+        return *outer, jax.jacrev(jax.grad(risk, 1), 0)(*arguments)
+
+    slopes = (expit(x @ COEF) - y)[:, None] * x
+    wanted = (slopes - weights @ slopes / weights.sum()) / weights.sum()
+    sound = ~np.isin(np.arange(len(x)), [0, 2, len(x) - 1])
+    with np.errstate(all="ignore"):
+        for found in jax.jit(mixed)(np.float32(COEF), weights):
+            close(found[sound], wanted[sound])
+            close(found[np.array([0, -1])], 0)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ class Centered(Stored):
         return jnp.stack([first + whole, second + self.common * (2 * first + whole), size + jnp.abs(whole)])
 
     def log_gaps(self) -> Array:
-        """Each stored column's mean log of how far an entry lies from 0 or, if nearer, from the one before."""
+        """Each column's mean log of how far an entry lies from 0 or, if nearer, from the one before."""
         stored = self.columns
         values, lines = stored.values.reshape(-1), jnp.repeat(stored.lines, stored.values.shape[1])
         sizes, gaps = jnp.abs(values), jnp.abs(values - jnp.roll(values, 1))

@@ -1,5 +1,6 @@
 """`risk`, from actions that are already computed."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from jaxrisk.parts.precision import is_bare
 from jaxrisk.parts.predictors import itself
 from jaxrisk.passes.blocks import row_count
 from jaxrisk.passes.labels import label_marks, labels_valid
+from jaxrisk.passes.returning import returning
 from jaxrisk.passes.rows import among_finite, tile_losses, weigh
 from jaxrisk.passes.scoring import action_like
 from jaxrisk.passes.weights import Weights, scaled
@@ -86,6 +88,8 @@ def _risk(loss: Any, sample: Sample, unpadded: Any = None) -> Array:
         shares, finite = found.shares.astype(values.dtype), jnp.isfinite(values)
         terms = weigh(shares, values, kept, jax.lax.stop_gradient(values))
         total = among_finite(terms.sum(), *(jnp.where(finite, a, 0).sum() for a in (terms, shares)))
+        if jnp.issubdtype(weights.dtype, jnp.floating):
+            total += returning(functools.partial(tile_losses, None, loss, actions, y), finite & ~kept, shares)
     return mean_of_sum(total, Weights(found.shares, kept, found.total, valid))[0]
 
 
