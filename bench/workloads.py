@@ -155,6 +155,15 @@ WORKLOADS = {
     "lasso-tall": Workload("l1", lambda: lasso("squared", 200_000, 40, 10), LASSO),
     "l1-logistic-wide": Workload("l1", lambda: lasso("logistic", 10_000, 1_000, 50), L1_LOGISTIC),
     "l1-logistic-tall": Workload("l1", lambda: lasso("logistic", 200_000, 40, 10), L1_LOGISTIC),
+    "golub-ridge": Workload("wide", lambda: real("golub", "squared", l2=1e-2), ("sklearn ridge",)),
+    "ridge-wide": Workload("wide", lambda: simulated("squared", 500, 3_000, l2=1e-2), ("sklearn ridge",)),
+    "logistic-wide": Workload("wide", lambda: simulated("logistic", 500, 3_000, l2=1e-3), WELL_SCALED[:3]),
+    "lasso-full": Workload("wide", lambda: lasso("squared", 300, 1_000, 1_000), LASSO),
+    "l1-logistic-full": Workload("wide", lambda: lasso("logistic", 300, 1_000, 1_000), L1_LOGISTIC[1:3]),
+    "redundant-bank": Workload("redundant", lambda: real("bank_marketing", "logistic", l2=1e-4), (NEWTON,)),
+    "redundant-ridge": Workload(
+        "redundant", lambda: real("bank_marketing", "squared", l2=1e-4), ("sklearn ridge",)
+    ),
     "probe": Workload("probe", lambda: probe(50_000, 256, 1_000), ("optax lbfgs", LBFGS), True),
     "separated-bank": Workload("separated", lambda: real("bank_marketing", "logistic"), SEPARATED),
     "separated-credit": Workload("separated", lambda: real("credit_default", "logistic"), SEPARATED),
@@ -171,6 +180,9 @@ WORKLOADS = {
     "a9a": Workload("sparse", lambda: real_sparse("a9a"), (NEWTON, *SPARSE)),
     "w8a": Workload("sparse", lambda: real_sparse("w8a"), (NEWTON, *SPARSE)),
     "sms_spam": Workload("sparse", lambda: real_sparse("sms_spam"), SPARSE),
+    "sms_spam-l1": Workload(
+        "sparse", lambda: real_sparse("sms_spam")._replace(l1=2e-4, l2=0.0), (*SPARSE[:2], "skglm")
+    ),
     "text": Workload("sparse", lambda: text(500_000, 1_000_000), SPARSE),
 }
 

@@ -86,6 +86,8 @@ FAMILIES = [
     Family("logistic", "l1", "float32", 60, rows=150, columns=80),
     Family("logistic", "l2", "float64", 100, rows=2003, columns=8),
     Family("squared", "l2", "float32", 100, rows=2003, columns=8),
+    Family("squared", "l1", "float64", 20, rows=200, columns=250),
+    Family("logistic", "net", "float32", 20, rows=300, columns=250),
 ]
 _BY_SEED = [family for family in FAMILIES for _ in range(family.count)]
 SEEDS = len(_BY_SEED)

@@ -50,7 +50,7 @@ def test_enough_rows_for_bold_steps():
         check_seed(Family("hinge", "", "float64", 0, rows=1200, columns=6), seed)
 
 
-@pytest.mark.parametrize("place", [-10, -6, -4, -1])
+@pytest.mark.parametrize("place", [-12, -8, -6, -3])
 @pytest.mark.slow
 def test_wide_fits_large_supports_and_sampled_ranks(place):
     for seed in first_seeds(FAMILIES[place], 9):

@@ -80,7 +80,7 @@ def in_lanes(
 ) -> Any:
     """`function(varying[i], lanes)` for each i, with `lanes` at a time under `vmap`."""
     count, plan = len(jax.tree.leaves(varying)[0]), Plan(data)
-    numbers = max(plan.count, 4 * plan.order**2 if plan.method is not Method.WORKING_SET else 32 * plan.order)
+    numbers = max(plan.count, 32 * plan.order if plan.working_sets else 4 * plan.order**2)
     lanes = even_size(count, _LANE_TILES * tile_bytes() // (numbers * float_dtype(data.x).itemsize))
     if lanes == count:
         return jax.vmap(lambda one: function(one, lanes))(varying)

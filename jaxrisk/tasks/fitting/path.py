@@ -130,7 +130,7 @@ def _method(data: Data) -> Callable | None:
     if plan.method in (Method.NEWTON, Method.MOMENTS):
         return _by_newton
     # With so few rows, every member's columns fit in the smallest working set.
-    if plan.method is not Method.WORKING_SET or plan.count <= plan.working_sets[0]:
+    if not plan.working_sets or plan.count <= plan.working_sets[0]:
         return None
     return _by_homotopy if plan.affords_tableau or (_is_summarized(data) and plan.outputs == 1) else _by_lbfgs
 

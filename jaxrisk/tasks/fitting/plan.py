@@ -24,7 +24,7 @@ _WORKING_NUMBERS = 1 << 26
 _COSTLY_ORDER = 1500
 # The same for sparse rows with any number of outputs, whose passes are cheap while their Hessians are not.
 _COSTLY_SPARSE_ORDER = 200
-# A Hessian is dense, however cheap a pass over sparse rows is.
+# A Hessian is dense, however cheap a pass over sparse rows is. Above this order, L-BFGS does better.
 _SPARSE_TABLEAU = 800
 # With more rows than this, factoring their products at each step costs more than all the steps of L-BFGS.
 _FEW_ROWS = 2048
@@ -76,6 +76,8 @@ class Plan:
             size
             for size in _WORKING_SETS
             if self.kinked
+            and self.proven
+            and not self.sharp
             and 2 * size <= self.width
             and 2 * size * self.order <= MOST_PARAMETERS * self.width
             and size * self.count <= _WORKING_NUMBERS
@@ -87,13 +89,16 @@ class Plan:
         if not self.proven:
             return Method.QUASI_NEWTON
         wide = self.count < self.width and not self.kinked
-        few = self.count <= _FEW_ROWS and self.entries <= _WORKING_NUMBERS and not self.sparse
+        few = (
+            (self.square or self.count <= _FEW_ROWS) and self.entries <= _WORKING_NUMBERS and not self.sparse
+        )
         if wide and few and self.shrunk and self.order == self.width:
             return Method.ROW_SPACE
         if self.sharp:
             return Method.CAREFUL
         if self.working_sets:
-            return Method.WORKING_SET
+            cheap = self.sparse and self.shrunk and self.order > _SPARSE_TABLEAU
+            return Method.QUASI_NEWTON if cheap else Method.WORKING_SET
         affordable = _COSTLY_SPARSE_ORDER if self.sparse else max(self.width, _COSTLY_ORDER)
         costly = self.shrunk and not self.kinked and self.order > affordable
         if costly or not self.square:

@@ -132,7 +132,7 @@ def _solve_quickly(
         )
     if plan.method is Method.QUASI_NEWTON:
         method = truncated_newton if plan.sparse and plan.proven and not plan.kinked else quasi_newton
-        if not (plan.square and plan.proven):
+        if not (plan.working_sets or (plan.square and plan.proven)):
             return method(problem, progress, limits)
         progress = progress.ending(problem.has_free_columns, UNSURE)
         return yielding(functools.partial(method, problem), progress, limits, _QUASI_NEWTON_STEPS)

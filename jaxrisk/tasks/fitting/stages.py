@@ -217,10 +217,10 @@ def _staged(plan: Plan, data: Data, init: Linear | None, limits: Limits, history
     fit, pending = quick_fit(data, init, limits, history)
 
     def go_on(fit: Fit) -> Fit:
-        if plan.method is Method.WORKING_SET:
+        if plan.working_sets:
             if plan.shrunk and plan.affords_tableau and plan.order <= _TABLEAU_ORDER:
                 fit = update_if(fit.status == UNSURE, lambda fit: _by_tableau(data, fit, limits), fit)
-            for size in plan.working_sets[1:] + [None] * (not plan.square):
+            for size in plan.working_sets[plan.method is Method.WORKING_SET :] + [None] * (not plan.square):
                 fit = update_if(fit.status == UNSURE, functools.partial(without_matrix, size), fit)
             return update_if(is_pending(fit), careful, fit) if plan.square else fit
         if plan.method is Method.NEWTON and subset_rows(data, None):
@@ -234,5 +234,5 @@ def _staged(plan: Plan, data: Data, init: Linear | None, limits: Limits, history
     def careful(fit: Fit) -> Fit:
         return completed(data, fit, limits)
 
-    staged = plan.square or plan.method in (Method.WORKING_SET, Method.ROW_SPACE)
+    staged = plan.square or plan.working_sets or plan.method is Method.ROW_SPACE
     return update_if(pending, go_on, fit) if staged else fit
