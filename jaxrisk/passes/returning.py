@@ -11,6 +11,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 
@@ -43,6 +44,13 @@ def _as_function(moving: Any, fixed: Any) -> Callable:
     return lambda moving: losses(moving, sound)
 
 
+def _finite(move: Array) -> Array:
+    """A tangent with 0 for a removed row's NaN or ∞. Only as a linear solve can that be transposed."""
+    return lax.custom_linear_solve(
+        lambda a: a, move, lambda _, a: jnp.where(jnp.isfinite(a), a, 0), lambda _, a: a
+    )
+
+
 @eqx.filter_custom_jvp
 def _nothing(rows: tuple, shares: Array) -> Array:
     return _zeros(shares[0], rows[1], shares)
@@ -51,9 +59,8 @@ def _nothing(rows: tuple, shares: Array) -> Array:
 @_nothing.def_jvp
 def _nothing_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (rows, shares), (moves, moved_shares) = primals, tangents
-    moving, fixed = _split(rows, moves)
-    parts = (jax.tree.leaves(tree) for tree in (moving, moves, _no_gradient(moving, fixed, shares)))
-    terms = [jnp.where(jnp.isfinite(at), move, 0) * slope for at, move, slope in zip(*parts, strict=True)]
+    slopes = jax.tree.leaves(_no_gradient(*_split(rows, moves), shares))
+    terms = [_finite(move) * slope for move, slope in zip(jax.tree.leaves(moves), slopes, strict=True)]
     if moved_shares is not None:
         terms.append(moved_shares * _no_losses(rows, shares))
     return _nothing(rows, shares), jnp.asarray(sum(term.sum() for term in terms), shares.dtype)

@@ -112,16 +112,23 @@ class Function(Objective):
     def glance(self) -> list:
         # Its trace shows the arrays that it reads, whether from `args` or from its closure.
         read = _constants(jax.make_jaxpr(lambda params: self.summer()(lambda term: term(params)))(self.start))
-        real = (a for a in read if jnp.isdtype(a.dtype, ("integral", "real floating")) and a.ndim and a.size)
-        return [a[:: -(-len(a) // GLANCE)] for a in real]
+        real = (a for a in read if jnp.issubdtype(a.dtype, jnp.number) and not jnp.iscomplexobj(a))
+        return [a[:: -(-len(a) // GLANCE)] for a in real if a.ndim and a.size]
 
 
 def _constants(program: ClosedJaxpr) -> Iterator:
-    yield from program.consts
-    for equation in program.eqns:
-        for inner in equation.params.values():
-            if isinstance(inner, ClosedJaxpr):
-                yield from _constants(inner)
+    """Those that its arithmetic reads. One that is only compared, as for a mask, is left out."""
+    used = set(map(id, program.jaxpr.outvars))
+    for equation in reversed(program.eqns):
+        if any(
+            id(made) in used and getattr(made.aval, "dtype", None) != np.bool_ for made in equation.outvars
+        ):
+            used.update(map(id, equation.invars))
+            for inner in equation.params.values():
+                yield from _constants(inner) if isinstance(inner, ClosedJaxpr) else ()
+    yield from (
+        a for name, a in zip(program.jaxpr.constvars, program.consts, strict=True) if id(name) in used
+    )
 
 
 def as_number(value: Any, name: str) -> Array:

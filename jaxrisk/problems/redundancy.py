@@ -18,7 +18,9 @@ from jaxrisk.passes.products import square
 from jaxrisk.problems.whitening import RANK_ROUNDING, storage_noise
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 256, 3
+# One mix could by chance hold next to nothing of some combination.
 _MIXES = 2
+# Each shrinks the part along a clear direction by damping / eigenvalue.
 _REFINEMENTS = 4
 # Each round but the first adds the rows that refuted the one before, such as those of a rare level.
 _ROUNDS = 3
@@ -41,6 +43,7 @@ def _vanishing(design: Design, rows: Array) -> tuple[Array, Array, Array]:
     """The rank of `rows`, mixes of the combinations that vanish on them, and how nearly they must."""
     eps, gram = epsilon(design), square(rows)
     scaled, scale = equilibrated(gram)
+    # The damping is far above the Gram matrix's rounding, and far below the eigenvalues of usual columns.
     half = inverse_factor(add_diagonal(scaled, damping := eps**0.6))
     inverse = matmul(half.T, half)
     # This is 1 along vanishing combinations, and next to 0 along clear ones. Any between fail the check.
@@ -51,8 +54,9 @@ def _vanishing(design: Design, rows: Array) -> tuple[Array, Array, Array]:
 
     mixes = np.random.default_rng(0).normal(size=(design.width, _MIXES)).astype(rows.dtype)
     mixes = lax.fori_loop(0, _REFINEMENTS, refine, matmul(projector, mixes))
-    stored = storage_noise(design) * scale * jnp.sqrt(gram[-1, -1])
-    allowed = (RANK_ROUNDING * eps) ** 2 * inner(mixes, mixes) + ((stored[:, None] * mixes) ** 2).sum()
+    # A clear direction must also stand well above the rounding with which the columns were stored.
+    stored = jnp.where(diagonal(gram) > 0, storage_noise(design) * scale, 0)
+    allowed = (RANK_ROUNDING * eps) ** 2 * inner(mixes, mixes)
     # A column of zeros has no size to compare with, so it must stay exactly 0.
     units = jnp.where(diagonal(gram) > 0, scale, jnp.finfo(rows.dtype).max ** 0.25)
     rank = design.width - jnp.round(inner(projector, projector)).astype(jnp.int32)

@@ -56,7 +56,7 @@ class Progress(NamedTuple):
     exists: Any
     """Whether a minimizer has been shown to exist."""
     full_rank: Array
-    """Whether the columns have been shown to be independent."""
+    """Whether the rank has been shown to be the largest that the shape allows."""
 
     def moved_to(self, problem: Problem, point: Point) -> "Progress":
         """The record at a `point` that is no worse, so that the lower bound behind the gap still holds."""

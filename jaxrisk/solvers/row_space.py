@@ -204,7 +204,7 @@ def in_row_space(problem: Problem, rows: Rows, progress: Progress, limits: Limit
         best = jnp.argmin(jnp.where(rises <= 0, rises, jnp.inf))
         length, taken = jnp.asarray(lengths)[best], rises[best] <= 0
         point = _point(problem, batch, old.params + length * move, actions + length * moved)
-        progress = old._replace(steps=old.steps + 1, passes=old.passes + 1)
+        progress = old._replace(steps=old.steps + taken, passes=old.passes + 1)
         loads, stray = state.loads + length * change, state.stray * (1 - length)
         new = _State(progress.moved_to(problem, point), actions + length * moved, loads, stray)
         new, goal = choose(taken, new, state._replace(progress=progress)), state.loads + change
@@ -212,7 +212,9 @@ def in_row_space(problem: Problem, rows: Rows, progress: Progress, limits: Limit
         near = _dual(problem, batch, new.actions, goal)[0] <= driver.target(problem, point, limits)
         due = (near | stagnant) & (limits.tol > 0) | (progress.steps >= limits.max_steps)
         new = update_if(due, lambda new: _proven(problem, batch, new, goal, limits), new)
-        return new._replace(progress=new.progress.ending(stagnant & (limits.tol > 0), Status.STALLED))
+        return new._replace(
+            progress=new.progress.ending(stagnant & (limits.tol > 0) | ~taken, Status.STALLED)
+        )
 
     state = _State(progress, actions, jnp.zeros_like(actions), jnp.ones((), start.dtype))
     return driver.drive(step, state, limits).progress

@@ -81,6 +81,9 @@ def test_a_penalty_settles_more_columns_than_rows(name):
         assert result.rank == np.count_nonzero(weights) and result.passes < 12
     start = jxr.Linear(result.predictor.coef + 0.01 * case.x[0], result.predictor.intercept)
     check(case, fit(case, init=start))
+    # Beside a timestamp, the rows' products show nothing of the other columns.
+    stamped = case.replace(x=np.c_[1.7e12 + 1e10 * case.x[:, 0], case.x[:, 1:]])
+    assert fit(stamped, tol=0, max_steps=30).objective <= fit(stamped).objective + 1e-9
 
 
 def test_a_few_rows_and_a_pass_give_the_rank_of_redundant_columns():
@@ -91,7 +94,10 @@ def test_a_few_rows_and_a_pass_give_the_rank_of_redundant_columns():
     once, faintly = x.copy(), x.copy()
     once[1500, -1] += 1
     faintly[:, -1] += 1e-11 * case.x[:, 3]
-    for rows, rank in ((x, 7), (once, 8), (faintly, 8)):
+    # A constant column's size must not excuse the others.
+    beside = faintly.copy()
+    beside[:, 3:7] = 1e9
+    for rows, rank in ((x, 7), (beside, 5), (once, 8), (faintly, 8)):
         assert fit(case.replace(x=rows)).rank == rank
 
 

@@ -73,6 +73,16 @@ def test_a_column_far_from_0_is_found_in_a_closure_but_labels_may_lie_there(colu
     np.testing.assert_allclose(mean.params, far.mean(axis=0, dtype=float), rtol=1e-6, atol=0.1)
 
 
+@pytest.mark.slow
+def test_keys_and_dates_in_args_are_no_columns():
+    def objective(params, key, dates, _):
+        targets = 3 + 0 * jax.random.normal(key, dates.shape)
+        return jnp.where(dates > 20240110, (params.sum() - targets) ** 2, 0).mean()
+
+    args = jax.random.key(0), 20240101 + np.arange(30), (np.zeros(0), np.ones(3, bool))
+    assert abs(jxr.minimize(objective, [0, 0], args=args).params.sum() - 3) < 1e-2
+
+
 def test_bad_starts():
     with pytest.warns(jxr.RiskWarning, match="INFINITE"):
         assert solved("wall", [-1, 1]).params.tolist() == [-1, 1]

@@ -195,6 +195,15 @@ def test_second_derivatives_in_the_weights_are_right():
     close(hessian(weights), -np.add.outer(values - 3.5, values - 3.5) / 16)
 
 
+def test_a_removed_rows_tangent_may_overflow():
+    x = np.float32([[1, 2], [np.finfo(np.float32).max] * 2])
+
+    def risk(coef):
+        return jxr.empirical_risk(jxr.Linear(coef), itself, x, None, weights=np.float32([1, 0]))
+
+    assert jax.jvp(risk, (jnp.zeros(2),), (jnp.ones(2),))[1] == 3
+
+
 def test_the_gradient_is_differentiated_in_weights():
     x, weights = np.array([[1.0], [2.0], [3.0], [NAN], [6.0]]), np.array([1.0, 2.0, 1.0, 0.0, 0.0])
 

@@ -23,11 +23,16 @@ from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import Progress
 from jaxrisk.solvers.newton import newton
 from jaxrisk.tasks.fitting import solving
+from jaxrisk.tasks.fitting.careful import completed
+from jaxrisk.tasks.fitting.handover import (
+    concluded,
+    is_pending,
+    shown_rank,
+    yielding,
+)
 from jaxrisk.tasks.fitting.plan import Method, Plan
-from jaxrisk.tasks.fitting.quick import concluded, is_pending, shown_rank, yielding
 from jaxrisk.tasks.fitting.result import Fit
 from jaxrisk.tasks.fitting.solving import Job
-from jaxrisk.tasks.fitting.stages import completed
 
 # Above this order, a member's own Hessians cost more than all its passes, so sharing those gains little.
 _MOST_SHARED_ORDER = 256

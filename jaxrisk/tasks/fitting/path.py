@@ -25,6 +25,11 @@ from jaxrisk.solvers.homotopy import Course, Trail, homotopy, reckon, reckoned, 
 from jaxrisk.solvers.newton import newton
 from jaxrisk.solvers.quasi_newton import quasi_newton
 from jaxrisk.tasks.boundary.sample import Sample
+from jaxrisk.tasks.fitting.handover import (
+    concluded,
+    shown_rank,
+    unless_vague,
+)
 from jaxrisk.tasks.fitting.members import (
     Members,
     attempted,
@@ -33,7 +38,6 @@ from jaxrisk.tasks.fitting.members import (
     solve_members,
 )
 from jaxrisk.tasks.fitting.plan import Method, Plan
-from jaxrisk.tasks.fitting.quick import concluded, shown_rank, unless_vague
 from jaxrisk.tasks.fitting.report import report_members, trimmed
 from jaxrisk.tasks.fitting.request import Options, enter, read_job
 from jaxrisk.tasks.fitting.result import Fit

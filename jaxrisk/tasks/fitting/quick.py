@@ -1,33 +1,38 @@
 """The quick stage of the default solver, which settles most fits."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrisk.parts.chunks import Chunk, Length, resumable
+from jaxrisk.parts.chunks import Chunk, resumable
 from jaxrisk.parts.control import choose
 from jaxrisk.parts.matrices import epsilon
 from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.status import Status
-from jaxrisk.passes.products import square
 from jaxrisk.passes.subset import subset_size
 from jaxrisk.problems.building import Data, build_whole, with_subset
-from jaxrisk.problems.linear import HESSIAN_ROUNDING, Problem
+from jaxrisk.problems.linear import Problem
 from jaxrisk.problems.moments import Moments, summarized
-from jaxrisk.problems.whitening import shows_full_rank, shows_independent_rows
 from jaxrisk.solvers import driver, newton, row_space
 from jaxrisk.solvers.driver import UNSURE, Limits, Progress
 from jaxrisk.solvers.newton_state import Run
 from jaxrisk.solvers.quasi_newton import quasi_newton
 from jaxrisk.solvers.truncated_newton import truncated_newton
 from jaxrisk.solvers.working_set import working_set
+from jaxrisk.tasks.fitting.handover import (
+    capped,
+    concluded,
+    is_pending,
+    length,
+    shown_rank,
+    unless_vague,
+    yielded,
+    yielding,
+)
 from jaxrisk.tasks.fitting.plan import Method, Plan
 from jaxrisk.tasks.fitting.result import (
-    UNKNOWN_RANK,
     Fit,
-    to_fit,
     to_progress,
 )
 
@@ -54,32 +59,11 @@ def start(problem: Problem, init: Linear | None, limits: Limits, history: int | 
     )
 
 
-def _capped(limits: Limits, steps: Any) -> Limits:
-    return limits._replace(max_steps=jnp.minimum(limits.max_steps, steps))
-
-
-def _yielded(progress: Progress, limits: Limits) -> Progress:
-    """The record of a run with fewer steps than the `limits` allow, handed on if it is unfinished."""
-    unfinished = (
-        (progress.status == Status.MAX_STEPS)
-        | (progress.status == Status.STALLED)
-        | (progress.status == Status.OK) & (limits.tol == 0)
-    )
-    return progress._replace(
-        status=jnp.where(unfinished & (progress.steps < limits.max_steps), UNSURE, progress.status)
-    )
-
-
-def yielding(solve: Any, progress: Progress, limits: Limits, steps: int) -> Progress:
-    """Run `solve` for at most `steps`, and leave to the careful stage what it does not finish."""
-    return _yielded(solve(progress, _capped(limits, steps)), limits)
-
-
 def newton_limits(problem: Problem, init: Linear | Fit | None, limits: Limits) -> Limits:
     """How far Newton's method may go in this stage."""
     steps = jnp.where(problem.attains | problem.may_separate, _NEWTON_STEPS, _HELD_NEWTON_STEPS)
     steps += init.steps if isinstance(init, Fit) else 0
-    return limits if problem.loss.quadratic else _capped(limits, steps)
+    return limits if problem.loss.quadratic else capped(limits, steps)
 
 
 def newton_run(plan: Plan, problem: Problem, init: Linear | Fit | None, limits: Limits) -> Run:
@@ -93,7 +77,7 @@ def newton_ended(plan: Plan, problem: Problem, progress: Progress, limits: Limit
     """The record of a `newton_run`, with what it has left for a later stage."""
     if problem.loss.quadratic:
         return progress
-    progress = _yielded(progress, limits)
+    progress = yielded(progress, limits)
     if not plan.piecewise:
         return progress
     # Only the careful stage sees how far nearly redundant columns can lead, and finds the least norm.
@@ -111,12 +95,6 @@ def solve_moments(moments: Moments, progress: Progress, limits: Limits) -> Progr
     return unless_vague(moments, newton.newton(moments, progress, limits, patient=False))
 
 
-def unless_vague(moments: Moments, progress: Progress) -> Progress:
-    """The record, handed on if its `OK` rests on a risk that the moments cannot resolve."""
-    vague = moments.is_vague(progress.params) & (progress.status == Status.OK)
-    return progress._replace(status=jnp.where(vague, UNSURE, progress.status))
-
-
 def _solve_quickly(
     plan: Plan, problem: Problem, progress: Progress, limits: Limits, init: Linear | Fit | None
 ) -> Progress:
@@ -126,7 +104,8 @@ def _solve_quickly(
         return working_set(problem, progress, limits, plan.working_sets[0])
     if plan.method is Method.ROW_SPACE:
         rows = row_space.read_rows(problem)
-        progress = progress._replace(full_rank=plan.ranked and row_space.are_independent(problem, rows))
+        if plan.ranked:
+            progress = progress._replace(full_rank=row_space.are_independent(problem, rows))
         return yielding(
             functools.partial(row_space.in_row_space, problem, rows), progress, limits, _NEWTON_STEPS
         )
@@ -140,24 +119,6 @@ def _solve_quickly(
         return solve_moments(summarized(problem), progress, limits)
     run = newton_run(plan, problem, init, newton_limits(problem, init, limits))
     return newton_ended(plan, problem, newton.solve(run, progress), limits)
-
-
-def concluded(plan: Plan, problem: Problem, progress: Progress, rank: Any) -> Fit:
-    """The fit after a stage that does not search for a direction."""
-    if plan.square and plan.proven:
-        return to_fit(
-            problem, progress._replace(exists=progress.exists | ~jnp.asarray(problem.may_separate)), rank
-        )
-    escape = Linear(
-        jnp.zeros((*problem.null.escape.shape, len(problem.design.scale)), progress.params.dtype),
-        problem.null.escape * plan.proven,
-    )
-    return to_fit(problem, progress._replace(exists=True), rank, escape)
-
-
-def length(data: Data, start: Any, limits: Limits, *_: Any) -> Length:
-    """How long a stage may run."""
-    return Length(limits.max_steps, Plan(data).step_seconds())
 
 
 def subset_rows(data: Data, init: Linear | Fit | None) -> int:
@@ -187,20 +148,6 @@ def begun(
     return problem, progress._replace(status=status), losses
 
 
-def shown_rank(plan: Plan, problem: Problem, full_rank: Array | None = None) -> Array | None:
-    """The rank if it is full, else `UNKNOWN_RANK`. Unless `full_rank` says which, a Gram matrix does."""
-    if not plan.ranked:
-        return None
-    design, wide = problem.design, plan.count < plan.width
-    if full_rank is None and wide:
-        full_rank = shows_independent_rows(design, square(design.weighted_rows().T))
-    elif full_rank is None:
-        gram = problem.matrix if isinstance(problem, Moments) else design.gram(sampled=True)
-        full_rank = shows_full_rank(problem, gram, HESSIAN_ROUNDING * epsilon(gram))
-    most = jnp.broadcast_to(design.weights > 0, plan.count).sum() if wide else plan.width
-    return jnp.where(full_rank, most, UNKNOWN_RANK)
-
-
 def ended(plan: Plan, problem: Problem, progress: Progress) -> tuple[Fit, Array]:
     """The fit, and whether it `is_pending`."""
     blind = plan.method in (Method.QUASI_NEWTON, Method.WORKING_SET)
@@ -219,8 +166,3 @@ def quick_whole(
     problem, progress, losses = begun(data, init, limits, history)
     problem = with_subset(problem, losses, subset_rows(data, init))
     return ended(plan, problem, _solve_quickly(plan, problem, progress, limits, init))
-
-
-def is_pending(fit: Fit) -> Any:
-    """Whether a later stage has work to do."""
-    return (fit.status < 0) | (fit.status != Status.INVALID) & (fit.rank is not None and fit.rank < 0)
