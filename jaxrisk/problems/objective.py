@@ -120,15 +120,14 @@ def _constants(program: ClosedJaxpr) -> Iterator:
     """Those that its arithmetic reads. One that is only compared, as for a mask, is left out."""
     used = set(map(id, program.jaxpr.outvars))
     for equation in reversed(program.eqns):
-        if any(
-            id(made) in used and getattr(made.aval, "dtype", None) != np.bool_ for made in equation.outvars
-        ):
+        results = (made for made in equation.outvars if getattr(made.aval, "dtype", None) != np.bool_)
+        if not used.isdisjoint(map(id, results)):
             used.update(map(id, equation.invars))
             for inner in equation.params.values():
                 yield from _constants(inner) if isinstance(inner, ClosedJaxpr) else ()
-    yield from (
-        a for name, a in zip(program.jaxpr.constvars, program.consts, strict=True) if id(name) in used
-    )
+    for name, array in zip(program.jaxpr.constvars, program.consts, strict=True):
+        if id(name) in used:
+            yield array
 
 
 def as_number(value: Any, name: str) -> Array:

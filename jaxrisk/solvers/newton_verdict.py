@@ -40,6 +40,12 @@ def _judged(run: Run, state: State, stagnant: Array, running_off: Any) -> State:
     gap = jnp.fmin(gap + point.rounding, progress.gap)
     done = driver.is_close(problem, point, gap, run.limits, stagnant)
     done &= exists | run.separated | ~jnp.asarray(problem.may_separate) | (run.patient and settled | stagnant)
+    if run.patient and not problem.attains:
+        # With no loss left but the null model's rounding, the Hessian hides rows that run off further.
+        done |= (
+            certificate.trivial_gap(problem, point)
+            <= jnp.minimum(run.limits.tol / 1000, _NEAR_ROUNDING * epsilon(gap)) * problem.null.risk
+        )
     progress = progress._replace(gap=gap, exists=exists, passes=progress.passes + run.passes(run.share))
     if run.tiny:
         # Where a pass costs next to nothing, one more step about doubles the digits of the parameters.

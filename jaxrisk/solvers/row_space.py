@@ -152,6 +152,10 @@ def _dual(problem: Problem, batch: Batch, actions: Array, loads: Array) -> tuple
     weights = per_row(batch.weights, loads)
     slopes = jnp.where(weights > 0, -2 * loads / weights, 0)
     slopes = jnp.clip(slopes, *problem.slope_bounds(actions, batch.labels))
+    if problem.design.intercept:
+        # Clipping may have upset their balance, which the heavier side restores by shrinking.
+        up, down = (jnp.maximum(side * weights * slopes, 0).sum(axis=0, keepdims=True) for side in (1, -1))
+        slopes *= jnp.fmin(jnp.where(slopes > 0, down / up, up / down), 1)
     terms = jax.vmap(problem.loss.fenchel_gap)(actions, batch.labels, slopes)
     return jnp.where(batch.weights > 0, batch.weights * jnp.maximum(terms, 0), 0).sum(), weights * slopes
 

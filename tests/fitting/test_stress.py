@@ -28,6 +28,9 @@ SEEDS = {
     "rows that miss separation by 1e-10": 8987,
     "free columns that interpolate and separate": 10269,
     "a faint direction among a wide fit's free columns": 10392,
+    "a penalty that whitening takes for rounding": 21188,
+    "an offset, and no loss left": 21316,
+    "clipped loads": 21468,
 }
 
 

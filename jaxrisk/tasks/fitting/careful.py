@@ -15,7 +15,7 @@ from jaxrisk.passes.storage.sharded import shard_count
 from jaxrisk.problems import redundancy, separation
 from jaxrisk.problems.building import Data, build
 from jaxrisk.problems.linear import Problem
-from jaxrisk.problems.whitening import can_whiten, whitened, whitening
+from jaxrisk.problems.whitening import can_whiten, unseen_penalty, whitened, whitening
 from jaxrisk.solvers import newton
 from jaxrisk.solvers.driver import MISLED, UNSURE, Limits, Progress
 from jaxrisk.solvers.interior_point import interior_point
@@ -62,7 +62,7 @@ def _solve_carefully(
 ) -> Fit:
     limits = limits._replace(chunk=chunk)
     progress, may_separate = to_progress(problem, fit), problem.may_separate
-    penalty = problem.penalty
+    plain = problem
     if can_whiten(problem, root):
         problem, basis = whitened(problem, root)
         progress = progress._replace(params=matmul(progress.params, basis.backward))
@@ -84,14 +84,12 @@ def _solve_carefully(
         progress = progress._replace(
             status=jnp.where(pausing & (progress.status == Status.MAX_STEPS), UNSURE, progress.status)
         )
-    if "l2" in penalty.kinds and problem.design.basis is not None:
+    if "l2" in plain.penalty.kinds and problem.design.basis is not None:
         # Whitening rounds the penalty, which shows where strengths are far apart.
-        slip = penalty.smooth(problem.design.expand(progress.params)) - problem.penalty.smooth(
-            progress.params
-        )
-        progress = progress._replace(
-            objective=progress.objective + slip, gap=progress.gap + 2 * jnp.abs(slip)
-        )
+        params = problem.design.expand(progress.params)
+        slip = plain.penalty.smooth(params) - problem.penalty.smooth(progress.params)
+        gap = progress.gap + 2 * jnp.abs(slip) + unseen_penalty(plain, params)
+        progress = progress._replace(objective=progress.objective + slip, gap=gap)
     return to_fit(
         problem,
         progress._replace(exists=progress.exists | ~jnp.asarray(may_separate)),

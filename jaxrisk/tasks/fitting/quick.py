@@ -63,7 +63,7 @@ def newton_limits(problem: Problem, init: Linear | Fit | None, limits: Limits) -
     """How far Newton's method may go in this stage."""
     steps = jnp.where(problem.attains | problem.may_separate, _NEWTON_STEPS, _HELD_NEWTON_STEPS)
     steps += init.steps if isinstance(init, Fit) else 0
-    return limits if problem.loss.quadratic else capped(limits, steps)
+    return limits if problem.loss.quadratic and not problem.penalty.kinked else capped(limits, steps)
 
 
 def newton_run(plan: Plan, problem: Problem, init: Linear | Fit | None, limits: Limits) -> Run:
@@ -75,7 +75,7 @@ def newton_run(plan: Plan, problem: Problem, init: Linear | Fit | None, limits: 
 
 def newton_ended(plan: Plan, problem: Problem, progress: Progress, limits: Limits) -> Progress:
     """The record of a `newton_run`, with what it has left for a later stage."""
-    if problem.loss.quadratic:
+    if problem.loss.quadratic and plan.smooth:
         return progress
     progress = yielded(progress, limits)
     if not plan.piecewise:
@@ -92,7 +92,10 @@ def newton_ended(plan: Plan, problem: Problem, progress: Progress, limits: Limit
 def solve_moments(moments: Moments, progress: Progress, limits: Limits) -> Progress:
     """Least squares, without reading the rows again."""
     progress = progress._replace(passes=progress.passes + 1)
-    return unless_vague(moments, newton.newton(moments, progress, limits, patient=False))
+    solve = functools.partial(newton.newton, moments, patient=False)
+    if moments.penalty.kinked:
+        return unless_vague(moments, yielding(solve, progress, limits, _NEWTON_STEPS))
+    return unless_vague(moments, solve(progress, limits))
 
 
 def _solve_quickly(
