@@ -153,6 +153,11 @@ def trivial_gap(problem: Problem, point: Point) -> Array:
     return point.objective - (-jnp.inf if problem.others else problem.loss.range[0])
 
 
+def is_negligible(problem: Problem, height: Array) -> Array:
+    """Whether this `height` above the least loss is so far below the null model's that rounding shapes it."""
+    return height <= epsilon(height) ** 0.8 * problem.null.risk
+
+
 def _penalty_gap(penalty: Separable, params: Array, pull: Array) -> Array:
     """penalty(θ) + penalty*(v) − v·θ, for a pull v that the penalty can balance."""
     excess = pull - jnp.clip(pull, -penalty.l1, penalty.l1)

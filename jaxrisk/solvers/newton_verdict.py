@@ -40,12 +40,17 @@ def _judged(run: Run, state: State, stagnant: Array, running_off: Any) -> State:
     gap = jnp.fmin(gap + point.rounding, progress.gap)
     done = driver.is_close(problem, point, gap, run.limits, stagnant)
     done &= exists | run.separated | ~jnp.asarray(problem.may_separate) | (run.patient and settled | stagnant)
-    if run.patient and not problem.attains:
-        # With no loss left but the null model's rounding, the Hessian hides rows that run off further.
-        done |= (
-            certificate.trivial_gap(problem, point)
-            <= jnp.minimum(run.limits.tol / 1000, _NEAR_ROUNDING * epsilon(gap)) * problem.null.risk
-        )
+    if run.patient:
+        height = certificate.trivial_gap(problem, point)
+        # A price for rounding that nears the whole objective cannot say how far off the minimum is.
+        vague = done & (gap > driver.target(problem, point, run.limits)) & (_NEAR_ROUNDING * gap > height)
+        gap = jnp.where(vague, jnp.maximum(gap, height + point.rounding), gap)
+        negligible = certificate.is_negligible(problem, height)
+        if problem.design.lanes > 1:
+            # Lanes take their rounding from the null model of all, so such a one must go on alone.
+            done &= ~vague
+        # With next to no loss left, the Hessian hides the rows that run off further.
+        done |= negligible & (height <= run.limits.tol / 100 * problem.null.risk) & (not problem.attains)
     progress = progress._replace(gap=gap, exists=exists, passes=progress.passes + run.passes(run.share))
     if run.tiny:
         # Where a pass costs next to nothing, one more step about doubles the digits of the parameters.

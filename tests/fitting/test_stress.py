@@ -29,8 +29,10 @@ SEEDS = {
     "free columns that interpolate and separate": 10269,
     "a faint direction among a wide fit's free columns": 10392,
     "a penalty that whitening takes for rounding": 21188,
+    "a penalty that whitening blurs": 43249,
     "an offset, and no loss left": 21316,
     "clipped loads": 21468,
+    "three rows that a weak penalty all but interpolates": 9830,
 }
 
 

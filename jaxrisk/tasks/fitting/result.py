@@ -17,6 +17,7 @@ from jaxrisk.parts.predictors import Linear
 from jaxrisk.parts.readable import Readable
 from jaxrisk.parts.status import Status
 from jaxrisk.passes.survey import pilot
+from jaxrisk.problems.certificate import is_negligible
 from jaxrisk.problems.linear import Problem
 from jaxrisk.solvers import driver
 from jaxrisk.solvers.driver import Progress
@@ -92,7 +93,10 @@ def to_fit(problem: Problem, progress: Progress, rank: Any, direction: Linear | 
     """What a solver reached, for the user or for the next stage."""
     predictor = problem.predictor(progress.params)
     history, status = progress.padded_history(), progress.status
-    gap = _with_intercept_rounding(problem, predictor, progress.risk, jnp.maximum(progress.gap, 0))
+    gap, height = jnp.maximum(progress.gap, 0), progress.objective - problem.loss.range[0]
+    # A proof has rounding of its own. Where the objective is next to its least value, that alone is trusted.
+    gap += jnp.where(is_negligible(problem, height) & (gap < height), height, epsilon(gap) ** (2 / 3) * gap)
+    gap = _with_intercept_rounding(problem, predictor, progress.risk, gap)
     values = predictor, progress.objective, progress.risk, gap, history
     direction = jax.tree.map(jnp.zeros_like, predictor) if direction is None else direction
     predictor, objective, risk, gap, history = jax.tree.map(
