@@ -159,7 +159,9 @@ WORKLOADS = {
     "ridge-wide": Workload("wide", lambda: simulated("squared", 500, 3_000, l2=1e-2), ("sklearn ridge",)),
     "logistic-wide": Workload("wide", lambda: simulated("logistic", 500, 3_000, l2=1e-3), WELL_SCALED[:3]),
     "lasso-full": Workload("wide", lambda: lasso("squared", 300, 1_000, 1_000), LASSO),
-    "l1-logistic-full": Workload("wide", lambda: lasso("logistic", 300, 1_000, 1_000), L1_LOGISTIC[1:3]),
+    "l1-logistic-full": Workload(
+        "wide", lambda: lasso("logistic", 300, 1_000, 1_000), ("skglm", *SPARSE[:2])
+    ),
     "redundant-bank": Workload("redundant", lambda: real("bank_marketing", "logistic", l2=1e-4), (NEWTON,)),
     "redundant-ridge": Workload(
         "redundant", lambda: real("bank_marketing", "squared", l2=1e-4), ("sklearn ridge",)
@@ -181,7 +183,7 @@ WORKLOADS = {
     "w8a": Workload("sparse", lambda: real_sparse("w8a"), (NEWTON, *SPARSE)),
     "sms_spam": Workload("sparse", lambda: real_sparse("sms_spam"), SPARSE),
     "sms_spam-l1": Workload(
-        "sparse", lambda: real_sparse("sms_spam")._replace(l1=2e-4, l2=0.0), (*SPARSE[:2], "skglm")
+        "sparse", lambda: real_sparse("sms_spam")._replace(l1=2e-4, l2=0.0), ("skglm", *SPARSE[:2])
     ),
     "text": Workload("sparse", lambda: text(500_000, 1_000_000), SPARSE),
 }
