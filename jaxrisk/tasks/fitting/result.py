@@ -25,6 +25,8 @@ from jaxrisk.solvers.driver import Progress
 UNPROVEN = -3
 """The status, between stages, of a fit whose gap is small but whose minimizer may not exist."""
 UNKNOWN_RANK = -1
+# The actions' rounding is a larger part of a smaller objective, up to √ε of it in float64.
+_LEAST_SLACK = 1e-7
 
 
 class Fit(Readable):
@@ -95,7 +97,8 @@ def to_fit(problem: Problem, progress: Progress, rank: Any, direction: Linear | 
     history, status = progress.padded_history(), progress.status
     gap, height = jnp.maximum(progress.gap, 0), progress.objective - problem.loss.range[0]
     # A proof has rounding of its own. Where the objective is next to its least value, that alone is trusted.
-    gap += jnp.where(is_negligible(problem, height) & (gap < height), height, epsilon(gap) ** (2 / 3) * gap)
+    gap += max(epsilon(gap) ** (2 / 3), _LEAST_SLACK) * gap
+    gap += jnp.where(is_negligible(problem, height) & (gap < height), height, 0)
     gap = _with_intercept_rounding(problem, predictor, progress.risk, gap)
     values = predictor, progress.objective, progress.risk, gap, history
     direction = jax.tree.map(jnp.zeros_like, predictor) if direction is None else direction
