@@ -44,6 +44,11 @@ def is_small(shape: tuple[int, ...], dtype: Any) -> bool:
     return shape[0] * (shape[1] + 1) * dtype.itemsize <= _KEPT_TILES * tile_bytes()
 
 
+def spread_rows(count: int, size: int) -> np.ndarray:
+    """`size` of `count` rows, in order, whose spacing matches no period."""
+    return np.sort((np.arange(size) * GOLDEN % 1 * count).astype(np.int32))
+
+
 def _part(values: Any, rows: Array | Tile | None) -> Any:
     if isinstance(values, Stored) and rows is None:
         return take_rows(values, Tile(0, values.shape[0], None))
@@ -179,8 +184,7 @@ class Design:
         def rows(own: Design) -> Batch:
             if own.count <= size:
                 return own._tile(Tile(0, own.count, None), dense=True)._replace(boost=None)
-            index = np.sort((np.arange(size) * GOLDEN % 1 * own.count).astype(np.int32))
-            return own.batch(jnp.asarray(index))._replace(boost=None)
+            return own.batch(jnp.asarray(spread_rows(own.count, size)))._replace(boost=None)
 
         return self._locally(map_shards, rows)
 

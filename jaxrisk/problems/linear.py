@@ -71,6 +71,11 @@ class Null(NamedTuple):
     faintness: Any = None
     """`survey.faintness`, if the loss can go flat and the proof may forgive rounding."""
 
+    @property
+    def positive_curvature(self) -> Array:
+        """`curvature`, or 1 for a loss that has none."""
+        return jnp.where(self.curvature > 0, self.curvature, 1)
+
 
 class Problem(Lean):
     """Minimize Σ wᵢ loss(θzᵢ + offsetᵢ, labelᵢ) + penalty(θ). θ is (p,) or (k, p), any intercept last."""

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxrisk.parts.matrices import add_diagonal, diagonal, epsilon, equilibrated, inner, inverse_factor
 from jaxrisk.parts.precision import matmul
 from jaxrisk.passes.batch import Batch
-from jaxrisk.passes.design import GOLDEN, Design
+from jaxrisk.passes.design import Design, spread_rows
 from jaxrisk.passes.products import square
 from jaxrisk.problems.whitening import RANK_ROUNDING, storage_noise
 
@@ -83,7 +83,7 @@ def sampled_rank(design: Design) -> tuple[Array, Array, Array]:
         rows = state.rows.at[state.number + 1].set(found, mode="drop")
         return _Round(state.number + 1, rows, rank, squares.sum() <= allowed)
 
-    spread = np.sort((np.arange(size) * GOLDEN % 1 * count).astype(np.int32))
+    spread = spread_rows(count, size)
     state = _Round(jnp.int32(0), jnp.tile(spread, (_ROUNDS, 1)), jnp.int32(0), jnp.array(False))
     state = lax.while_loop(lambda state: ~state.settled & (state.number < _ROUNDS), advance, state)
     return state.rank, state.settled, state.number

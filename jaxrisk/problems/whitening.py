@@ -150,10 +150,6 @@ def _partly_whitened(problem: Problem, root: Array) -> tuple[Problem, Basis]:
     return _in_basis(problem, Basis(forward, backward, live), penalty)
 
 
-def _typical(problem: Problem) -> Array:
-    return jnp.where(problem.null.curvature > 0, problem.null.curvature, 1)
-
-
 def _in_basis(problem: Problem, basis: Basis, penalty: Separable) -> tuple[Problem, Basis]:
     design = problem.design.replace(basis=basis.forward, sizes=_norms(basis.forward))
     null = problem.null._replace(params=matmul(problem.null.params, basis.backward))
@@ -162,7 +158,12 @@ def _in_basis(problem: Problem, basis: Basis, penalty: Separable) -> tuple[Probl
 
 def unseen_penalty(problem: Problem, params: Array) -> Array:
     """The part of the L2 penalty that whitening may take for rounding, and so leave unminimized."""
-    least = (4 * RANK_ROUNDING * epsilon(params)) ** 2 * problem.design.width * _typical(problem) / 2
+    least = (
+        (4 * RANK_ROUNDING * epsilon(params)) ** 2
+        * problem.design.width
+        * problem.null.positive_curvature
+        / 2
+    )
     return problem.penalty.smooth(jnp.where(problem.penalty.l2 < least, params, 0))
 
 
@@ -179,7 +180,7 @@ def whitened(problem: Problem, root: Array) -> tuple[Problem, Basis]:
         return _partly_whitened(problem, root)
     if "l2" in penalty.kinds:
         l2 = penalty.l2.reshape(-1, design.width)[0]
-        strengths = jnp.sqrt(2 * l2 / _typical(problem))
+        strengths = jnp.sqrt(2 * l2 / problem.null.positive_curvature)
         basis = whitening(design, root, strengths, _solution_span(problem, root, strengths))
         # Coordinates that are not live get a penalty far above the rest, which keeps them apart.
         live, roots = basis.live, jnp.sqrt(l2)[:, None] * basis.forward
@@ -196,6 +197,6 @@ def whitened(problem: Problem, root: Array) -> tuple[Problem, Basis]:
         basis = whitening(design, root)
         l2 = jnp.zeros(basis.live.shape, design.dtype)
     zeros = jnp.zeros((*problem.null.params.shape[:-1], len(basis.live)), design.dtype)
-    l2 = jnp.broadcast_to(jnp.where(basis.live, l2, _typical(problem)), zeros.shape)
+    l2 = jnp.broadcast_to(jnp.where(basis.live, l2, problem.null.positive_curvature), zeros.shape)
     penalty = Separable(zeros, l2, zeros - jnp.inf, zeros + jnp.inf, penalty.valid, frozenset({"l2"}))
     return _in_basis(problem, basis, penalty)

@@ -52,7 +52,7 @@ class _State(NamedTuple):
 def _preconditioner(problem: Problem) -> tuple[Callable, Callable, Callable]:
     """θ ↦ φ, φ ↦ θ and the map of gradients, for coordinates φ where the null model's Hessian is about I."""
     design = problem.design
-    typical = jnp.where(problem.null.curvature > 0, problem.null.curvature, 1)
+    typical = problem.null.positive_curvature
     l2 = 2 * problem.penalty.l2.reshape(-1, design.width)[0]
     if problem.penalty.kinked or design.sparse or design.width > min(_MOST_DECORRELATED, design.count):
         squares = design.sum(lambda batch: batch.moments()[1])
